@@ -119,6 +119,11 @@ fn the_program_outlives_its_keeper(backend: Backend) {
     kill_keeper(&stage.server, &mut server);
     resume(&mut client);
     client.wait().success();
+    let counters = stage.client.tcp_counters();
+    assert!(
+        counters.out_segs >= 100,
+        "the kernel took over: {counters:?}"
+    );
     stage.client.assert_nothing_is_left();
 }
 
@@ -134,6 +139,12 @@ fn a_server_keeps_its_waiting_clients_when_the_keeper_dies(backend: Backend) {
         stream.read_exact(&mut [0]).unwrap();
         traffic::talk(stream, 10).unwrap();
     }
+    stage.server.assert_began_offloaded();
+    let counters = stage.server.tcp_counters();
+    assert!(
+        counters.out_segs >= 50,
+        "the kernel took over: {counters:?}"
+    );
 }
 
 fn a_server_that_dropped_root_outlives_its_keeper(backend: Backend) {
@@ -147,6 +158,8 @@ fn a_server_that_dropped_root_outlives_its_keeper(backend: Backend) {
     stage.assert_carried();
     kill_keeper(&stage.server, &mut server);
     traffic::talk(&old, 50).unwrap();
+    // Without privileges there is no hand-off, so the connection stays where it is.
+    stage.assert_carried();
     traffic::talk(&stage.connect(), 50).unwrap();
 }
 
@@ -182,6 +195,7 @@ fn the_keeper_is_small_and_idle(backend: Backend) {
         "hang",
     ]));
     client.wait_for_output("connected");
+    stage.assert_carried();
     for keeper in companions(&stage.client, &client) {
         assert!(usage::memory_kib(keeper) < 5 << 10);
         wait_until("the keeper uses no CPU for half a second", || {
