@@ -12,6 +12,9 @@ pub mod descriptor;
 mod error;
 mod frame;
 mod mapping;
+// Shared with `warmwire-host`, and no part of this crate's interface.
+#[doc(hidden)]
+pub mod netlink;
 mod open;
 mod packet;
 mod ring;
@@ -24,7 +27,8 @@ mod verbs;
 mod xdp;
 
 pub use error::{OpenError, RingFailure, SteerError};
-pub use open::{Backend, Interface, Opened, RingConfig, RingSize, open};
+pub use open::{Backend, Interface, Opened, RingConfig, RingSize, open, survey_xdp};
 pub use packet::PACKET_BUFFER_BYTES;
 pub use ring::{Capabilities, Counters, Outgoing, Received, Ring, RingDescriptors};
 pub use rule::{PortRange, PortSlice, Rule, Steering};
+pub use xdp::XdpSurvey;

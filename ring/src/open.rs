@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Obstacle;
-use crate::{OpenError, Ring, Steering, packet, xdp};
+use crate::{OpenError, Ring, Steering, XdpSurvey, packet, xdp};
 
 /// An Ethernet interface in the calling thread's network namespace.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -78,6 +78,9 @@ pub struct Opened {
 }
 
 /// Opens a ring on `interface`. If no backend suits, the error is that of the last resort.
+///
+/// Unless `xdp` is asked for, this disturbs neither the link nor other programs' traffic. `xdp` may
+/// restart the link, and then returns once the carrier is back.
 pub fn open(interface: &Interface, mut config: RingConfig) -> Result<Opened, OpenError> {
     let chosen = config.backend;
     let mut attempt = |backend| {
@@ -87,15 +90,19 @@ pub fn open(interface: &Interface, mut config: RingConfig) -> Result<Opened, Ope
     if let Some(backend) = chosen {
         return attempt(backend);
     }
-    let mut passed_over = Vec::new();
-    let opened = [Backend::Verbs, Backend::Xdp]
-        .into_iter()
-        .find_map(|backend| attempt(backend).map_err(|why| passed_over.push(why)).ok())
-        .map_or_else(|| attempt(Backend::Packet), Ok)?;
-    Ok(Opened {
-        passed_over,
-        ..opened
+    attempt(Backend::Verbs).or_else(|no_verbs| {
+        let no_xdp = xdp::why_not_by_default(interface).locate(Backend::Xdp, interface);
+        Ok(Opened {
+            passed_over: vec![no_verbs, no_xdp],
+            ..attempt(Backend::Packet)?
+        })
     })
+}
+
+/// What the `xdp` backend would do on `interface`, found without disturbing it. Opening may still
+/// fail for want of locked memory, or where another socket holds a queue.
+pub fn survey_xdp(interface: &Interface) -> Result<XdpSurvey, OpenError> {
+    xdp::survey(interface).map_err(|obstacle| obstacle.locate(Backend::Xdp, interface))
 }
 
 fn open_backend(
@@ -109,13 +116,7 @@ fn open_backend(
             crate::verbs::open(interface, config.size, config.verbs_library.as_deref())
         }
         Backend::Packet => packet::open(interface, config.size, config.packet_socket.take()),
-        Backend::Xdp => {
-            // Copy mode is no faster than `packet`, and shuts out every other process.
-            let modes = config
-                .backend
-                .map_or(xdp::Modes::ZeroCopy, |_| xdp::Modes::Any);
-            xdp::open(interface, config.size, modes)
-        }
+        Backend::Xdp => xdp::open(interface, config.size),
         #[cfg(not(feature = "verbs"))]
         Backend::Verbs => Err(Obstacle::new(
             "it is not part of this build",

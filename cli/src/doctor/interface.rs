@@ -1,4 +1,4 @@
-//! Which backend an interface would get, found by opening a ring as the library does.
+//! Which backend an interface would get, found without disturbing its link or its traffic.
 
 use std::path::Path;
 
@@ -34,25 +34,12 @@ pub fn examine(link: &Link, settings: &Settings) -> Section {
         section.findings.push(objection);
         return section;
     }
-    let config = RingConfig {
-        backend: settings.backend,
-        verbs_library: settings.verbs_library.clone(),
-        ..RingConfig::default()
+    let examined = match settings.backend {
+        Some(Backend::Xdp) => survey_xdp(link),
+        _ => open_ring(link, settings),
     };
-    match warmwire_ring::open(&link.interface, config) {
-        Ok(opened) => {
-            let backend = opened.ring.capabilities().backend;
-            section.backend = Some(backend);
-            section
-                .findings
-                .extend(opened.passed_over.iter().map(|error| refusal(Note, error)));
-            let text = match backend {
-                Backend::Verbs => "verbs: frames go straight to the card",
-                Backend::Xdp => "xdp: frames leave the driver before the kernel's network stack",
-                Backend::Packet => "packet: bypasses the kernel's TCP, but not its drivers",
-            };
-            section.findings.push(Finding::new(Fine, "backend", text));
-        }
+    match examined {
+        Ok((backend, findings)) => (section.backend, section.findings) = (Some(backend), findings),
         Err(error) => section.findings.push(refusal(
             if failure == Note { Warning } else { Problem },
             &error,
@@ -63,6 +50,47 @@ pub fn examine(link: &Link, settings: &Settings) -> Section {
         .findings
         .extend(card::examine(&Path::new("/sys/class/net").join(name)));
     section
+}
+
+type Examined = Result<(Backend, Vec<Finding>), OpenError>;
+
+/// Does as the library would. A ring without rules takes no frames.
+fn open_ring(link: &Link, settings: &Settings) -> Examined {
+    let config = RingConfig {
+        backend: settings.backend,
+        verbs_library: settings.verbs_library.clone(),
+        ..RingConfig::default()
+    };
+    let opened = warmwire_ring::open(&link.interface, config)?;
+    let backend = opened.ring.capabilities().backend;
+    let passed_over = opened.passed_over.iter().map(|error| refusal(Note, error));
+    Ok((backend, passed_over.chain([chosen(backend)]).collect()))
+}
+
+/// Only asks, since opening this ring restarts the link on many NICs.
+fn survey_xdp(link: &Link) -> Examined {
+    let survey = warmwire_ring::survey_xdp(&link.interface)?;
+    let (level, text) = match survey.zero_copy {
+        Some(true) => (Fine, "the driver offers it"),
+        Some(false) => (Note, "not with this driver and MTU, so frames are copied"),
+        None => (Note, "unknown, since only Linux 6.3 and later say"),
+    };
+    let mut findings = vec![chosen(Backend::Xdp), Finding::new(level, "zero-copy", text)];
+    if survey.may_restart_link {
+        let text = "xdp may restart it whenever a program starts or ends, for the whole host";
+        let cure = "give the program an interface of its own, or unset WARMWIRE_BACKEND";
+        findings.push(Finding::new(Warning, "link", text).cure(cure));
+    }
+    Ok((Backend::Xdp, findings))
+}
+
+fn chosen(backend: Backend) -> Finding {
+    let text = match backend {
+        Backend::Verbs => "verbs: frames go straight to the card",
+        Backend::Xdp => "xdp: frames leave the driver before the kernel's network stack",
+        Backend::Packet => "packet: bypasses the kernel's TCP, but not its drivers",
+    };
+    Finding::new(Fine, "backend", text)
 }
 
 pub fn refusal(level: Level, error: &OpenError) -> Finding {

@@ -25,8 +25,8 @@ Examples:
   sudo WARMWIRE_BACKEND=xdp warmwire doctor --json
   sudo warmwire doctor --verbs eth0
 
-Run it as the user, and with the variables, that the program will have. It opens a ring on each
-interface for a moment, and takes no traffic. The exit status is 1 if it found a problem.")]
+Run it as the user, and with the variables, that the program will have. It restarts no link and
+takes no traffic. The exit status is 1 if it found a problem.")]
 pub struct Arguments {
     /// Only exercise this interface's RDMA card: time a ring, a rule and a masked rule
     #[arg(long, value_name = "INTERFACE")]

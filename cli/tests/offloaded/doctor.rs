@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use serde_json::Value;
-use warmwire_harness::{Host, Pair, library, run};
+use warmwire_harness::{Backend, Host, Pair, library, run};
 
 /// The one that has the library beside it.
 fn doctor(host: &Host, before: &[&str]) -> Command {
@@ -49,6 +49,27 @@ fn it_names_the_backend_and_why_not_a_better_one() {
             .unwrap()
             .starts_with("veth")
     );
+}
+
+#[test]
+fn xdp_is_judged_without_attaching_or_binding() {
+    if !Backend::Xdp.available() {
+        return;
+    }
+    let net = Pair::new();
+    for (setting, backend) in [("auto", "packet"), ("xdp", "xdp")] {
+        let setting = format!("WARMWIRE_BACKEND={setting}");
+        let mut traced = doctor(&net.client, &[&setting, "strace", "-e", "trace=bpf,bind"]);
+        let done = run(traced.arg("--json")).success();
+        let report: Value = serde_json::from_str(&done.stdout).unwrap();
+        assert_eq!(report["sections"][1]["backend"], backend);
+        let calls = done.stderr;
+        assert_eq!(calls.contains("BPF_PROG_LOAD"), backend == "xdp", "{calls}");
+        assert!(
+            !calls.contains("BPF_LINK_CREATE") && !calls.contains("AF_XDP"),
+            "{calls}"
+        );
+    }
 }
 
 #[test]

@@ -6,7 +6,6 @@ mod address;
 mod firewall;
 mod link;
 mod neighbour;
-pub(crate) mod netlink;
 mod routing;
 mod socket;
 
@@ -17,6 +16,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use warmwire_ring::descriptor::Descriptor;
+pub(crate) use warmwire_ring::netlink;
 
 pub use firewall::Filtering;
 pub(crate) use firewall::Firewall;

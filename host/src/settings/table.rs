@@ -46,7 +46,8 @@ pub static TABLE: [Setting; 14] = [
     Setting {
         name: "WARMWIRE_BACKEND",
         values: "`auto`, `verbs`, `xdp` or `packet`",
-        help: "How frames reach the interface. `auto` takes the first of the others that suits it.",
+        help: "How frames reach the interface. `auto` takes `verbs` where a card has it, and else \
+               `packet`. `xdp` may restart the link, so it is used only when named.",
         needs_trust: false,
         parse: |all, text| word(BACKENDS, text).map(|backend| all.backend = backend),
         print: |all| word_for(BACKENDS, &all.backend).into(),

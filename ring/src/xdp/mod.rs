@@ -7,17 +7,16 @@ mod bpf;
 mod checksum;
 mod cursor;
 mod driver;
+mod link;
 mod plan;
 mod receive;
 mod setup;
 mod socket;
+mod survey;
 mod transmit;
 
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-
-use rustix::io::Errno;
-use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::descriptor::Descriptor;
 use crate::error::{Context, Obstacle};
@@ -27,44 +26,38 @@ use crate::{
     Backend, Capabilities, Counters, Interface, Opened, Outgoing, Received, Ring, RingDescriptors,
     RingFailure, RingSize, sysfs,
 };
-use bpf::{Board, Hook, PRIVILEGE, Program};
+use bpf::{Board, Hook, Program};
 use driver::Driver;
-use plan::Plan;
+use plan::{Mode, Plan};
 use receive::{Prompting, Receiver};
 use setup::Claim;
+pub use survey::{XdpSurvey, survey, why_not_by_default};
 use transmit::Transmitter;
 
-/// Which modes are worth having.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Modes {
-    Any,
-    ZeroCopy,
-}
-
-pub fn open(interface: &Interface, size: RingSize, modes: Modes) -> Result<Opened, Obstacle> {
+pub fn open(interface: &Interface, size: RingSize) -> Result<Opened, Obstacle> {
     let index = interface.index;
-    let chunk = Plan::chunk_for(interface.mtu as usize)?;
-    if modes == Modes::ZeroCopy {
-        require_zero_copy(index, chunk)?;
-    }
-    let driver = Driver::of(index).context("cannot query the driver")?;
-    let plan = Plan::new(interface.mtu, driver.receive_queues, size)?;
-    let (program, rules, board) = Program::load(interface, plan.queues)?;
+    let (program, rules, board) = Program::load(interface, survey::check(interface)?.most_queues)?;
     let (link, hook) = match program.attach(index, Hook::Native) {
         Ok(link) => (link, Hook::Native),
-        Err(_) if modes == Modes::Any => (program.attach(index, Hook::Generic)?, Hook::Generic),
-        Err(obstacle) => return Err(obstacle),
+        Err(_) => (program.attach(index, Hook::Generic)?, Hook::Generic),
     };
-    let zero_copy = modes == Modes::ZeroCopy
-        || hook == Hook::Native
-            && !driver.is_virtual
-            && setup::when_released(|| setup::try_zero_copy(index, chunk)).is_ok();
+    // Only now, since virtio-net adds queues for a program.
+    let driver = Driver::of(index).context("cannot query the driver")?;
+    let claim = |mode| setup::claim(index, Plan::new(interface.mtu, &driver, size, mode)?);
     let Claim {
         queues,
         transmitter,
         memory,
         plan,
-    } = setup::claim(index, hook, zero_copy, plan)?;
+    } = match hook {
+        Hook::Generic => claim(Mode::Generic)?,
+        Hook::Native if survey::zero_copy(interface, &driver) == Some(false) => claim(Mode::Copy)?,
+        // A driver may still refuse it for this device, and copy mode needs less memory.
+        Hook::Native => claim(Mode::ZeroCopy).or_else(|obstacle| {
+            tracing::info!("no zero-copy on {}: {obstacle}", interface.name);
+            claim(Mode::Copy)
+        })?,
+    };
     for (number, queue) in (0..).zip(&queues) {
         program.redirect(number, &queue.socket)?;
     }
@@ -74,21 +67,27 @@ pub fn open(interface: &Interface, size: RingSize, modes: Modes) -> Result<Opene
             .all(|queue| queue.socket.prefer_busy_polling().is_ok())
     {
         Prompting::Always
-    } else if zero_copy {
+    } else if plan.mode == Mode::ZeroCopy {
         Prompting::WhenAsked
     } else {
         Prompting::Never
     };
     tracing::debug!(
-        ?hook,
-        zero_copy,
+        mode = ?plan.mode,
         ?prompting,
         queues = plan.queues,
+        frames = plan.receive_frames,
         "attached an XDP program"
     );
+    if !driver.is_virtual && !link::wait_for_carrier(index) {
+        tracing::warn!(
+            "{} has no carrier; check its cable, or leave it out of WARMWIRE_INTERFACES",
+            interface.name
+        );
+    }
     let ring = XdpRing {
         link: Some(link),
-        receiver: Receiver::new(queues, chunk, prompting, driver.is_virtual),
+        receiver: Receiver::new(queues, plan.chunk, prompting, driver.is_virtual),
         transmitter,
         memory,
         board,
@@ -99,23 +98,6 @@ pub fn open(interface: &Interface, size: RingSize, modes: Modes) -> Result<Opene
         ring: Box::new(ring),
         steering: Counted::boxed(rules),
         passed_over: Vec::new(),
-    })
-}
-
-/// Comes before the program, whose attachment makes many drivers restart the link.
-fn require_zero_copy(interface: u32, chunk: usize) -> Result<(), Obstacle> {
-    if !capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::NET_ADMIN)) {
-        return Err(Obstacle::new(
-            "the process may not attach an XDP program",
-            PRIVILEGE,
-        ));
-    }
-    setup::try_zero_copy(interface, chunk).map_err(|obstacle| {
-        if obstacle.is(Errno::BUSY) {
-            setup::queues_taken()
-        } else {
-            obstacle.cure_for(Errno::OPNOTSUPP, "set WARMWIRE_BACKEND=xdp for copy mode")
-        }
     })
 }
 

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::bpf::{Hook, PRIVILEGE};
+use super::bpf::PRIVILEGE;
 use super::cursor::{Consumer, Producer};
-use super::plan::Plan;
+use super::plan::{Mode, Plan};
 use super::receive::Queue;
 use super::socket::{Binding, RingKind, Socket};
 use super::transmit::Transmitter;
@@ -24,33 +24,13 @@ pub struct Claim {
     pub plan: Plan,
 }
 
-/// Binds a socket of one page in zero-copy mode, which is the only test that every kernel has.
-pub fn try_zero_copy(interface: u32, chunk: usize) -> Result<(), Obstacle> {
-    let socket = new_socket()?;
-    let memory =
-        Mapping::anonymous(rustix::param::page_size()).context("cannot allocate frames")?;
-    register(&socket, &memory, chunk)?;
-    [RingKind::Receive, RingKind::Fill, RingKind::Completion]
-        .into_iter()
-        .try_for_each(|kind| socket.create_ring(kind, 1))
-        .context("cannot create an XDP ring")?;
-    socket
-        .bind(interface, 0, Binding::Own(libc::XDP_ZEROCOPY))
-        .context("the driver gives no zero-copy socket")
-}
-
-/// Takes the best mode that the driver has, and as much of the plan as may be locked.
-pub fn claim(
-    interface: u32,
-    hook: Hook,
-    zero_copy: bool,
-    mut plan: Plan,
-) -> Result<Claim, Obstacle> {
-    let mut flags = match (hook, zero_copy) {
-        (Hook::Native, true) => libc::XDP_ZEROCOPY,
-        (Hook::Native, false) => libc::XDP_COPY,
+/// Binds every queue, with as much of the plan as may be locked.
+pub fn claim(interface: u32, mut plan: Plan) -> Result<Claim, Obstacle> {
+    let mut flags = match plan.mode {
+        Mode::ZeroCopy => libc::XDP_ZEROCOPY,
+        Mode::Copy => libc::XDP_COPY,
         // This hook sees the long frames of a sender on the same machine before they are cut up.
-        (Hook::Generic, _) => libc::XDP_COPY | libc::XDP_USE_SG,
+        Mode::Generic => libc::XDP_COPY | libc::XDP_USE_SG,
     };
     loop {
         let obstacle = match when_released(|| bind_all(interface, flags, plan)) {
@@ -61,6 +41,7 @@ pub fn claim(
             // Before Linux 6.6.
             flags &= !libc::XDP_USE_SG;
         } else if obstacle.is(Errno::NOBUFS) {
+            tracing::info!("halving the ring: {obstacle}; {LOCKED_MEMORY}");
             plan = plan.halved().ok_or(obstacle)?;
         } else {
             return Err(obstacle);
@@ -70,7 +51,7 @@ pub fn claim(
 
 /// Outwaits the sockets of a process that has just ended. For use once our program is attached:
 /// a live owner of the queues would have had its own there.
-pub fn when_released<T>(mut attempt: impl FnMut() -> Result<T, Obstacle>) -> Result<T, Obstacle> {
+fn when_released<T>(mut attempt: impl FnMut() -> Result<T, Obstacle>) -> Result<T, Obstacle> {
     for _ in 0..RELEASE_PAUSES {
         match attempt() {
             Err(obstacle) if obstacle.is(Errno::BUSY) => {}
@@ -78,11 +59,10 @@ pub fn when_released<T>(mut attempt: impl FnMut() -> Result<T, Obstacle>) -> Res
         }
         let _ = rustix::thread::nanosleep(&RELEASE_PAUSE.try_into().unwrap_or_default());
     }
-    Err(queues_taken())
-}
-
-pub fn queues_taken() -> Obstacle {
-    Obstacle::new("another XDP socket holds its queues", ANOTHER_BACKEND)
+    Err(Obstacle::new(
+        "another XDP socket holds its queues",
+        ANOTHER_BACKEND,
+    ))
 }
 
 fn bind_all(interface: u32, flags: u16, plan: Plan) -> Result<Claim, Obstacle> {
@@ -131,10 +111,10 @@ fn bind(
     plan: &Plan,
 ) -> Result<Queue, Obstacle> {
     let arrived = socket
-        .ring(RingKind::Receive, plan.receive_frames)
+        .ring(RingKind::Receive, plan.receive_ring())
         .context("cannot create an XDP ring")?;
     let fill = socket
-        .ring(RingKind::Fill, plan.receive_frames)
+        .ring(RingKind::Fill, plan.receive_ring())
         .context("cannot create an XDP ring")?;
     let mut fill = Producer::new(fill);
     plan.receive_chunks(number)
@@ -150,7 +130,7 @@ fn bind(
     })
 }
 
-fn new_socket() -> Result<Socket, Obstacle> {
+pub fn new_socket() -> Result<Socket, Obstacle> {
     Socket::new()
         .context("cannot open an XDP socket")
         .map_err(|obstacle| {

@@ -6,7 +6,9 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::thread::CapabilitySet;
 use warmwire_harness::{Host, PATIENCE, wait_until};
 use warmwire_ring::Backend::{Packet, Xdp};
-use warmwire_ring::{PortRange, PortSlice, RingConfig, RingFailure, Rule, SteerError, open};
+use warmwire_ring::{
+    PortRange, PortSlice, RingConfig, RingFailure, Rule, SteerError, open, survey_xdp,
+};
 
 use crate::kernel_peer::transfer;
 use crate::packet::drop_capabilities;
@@ -34,7 +36,7 @@ as_root!(
     every_queue_is_covered_and_wakes_a_sleeper,
     a_queue_that_is_added_later_fails_the_ring,
     a_second_ring_is_refused_and_auto_falls_back_to_packet,
-    auto_attaches_nothing_where_there_is_no_zero_copy,
+    auto_and_a_survey_attach_nothing,
     the_program_goes_with_its_ring_and_the_queues_can_be_taken_again,
     an_interface_that_moves_away_takes_no_program_along,
     an_mtu_that_does_not_fit_is_named,
@@ -115,24 +117,24 @@ fn a_second_ring_is_refused_and_auto_falls_back_to_packet() {
     assert!(error.contains("another XDP program is attached"), "{error}");
     let mut second = link.try_open(auto()).unwrap();
     assert_eq!(second.ring.capabilities().backend, Packet);
-    assert_eq!(
-        second.passed_over[1].cause,
-        "another XDP socket holds its queues"
-    );
+    let surveyed = survey_xdp(&link.interface()).unwrap_err();
+    assert_eq!(surveyed.cause, "another XDP program is attached");
     second.steering.add(&[V4.port(80)]).unwrap();
     wire.send(&V4.inbound(80, b"for the second"));
     wait_until("it arrives", || second.ring.receive().is_some());
     first.exchange(&wire, b"undisturbed");
 }
 
-fn auto_attaches_nothing_where_there_is_no_zero_copy() {
+fn auto_and_a_survey_attach_nothing() {
     let link = Link::new();
     let opened = link.try_open(auto()).unwrap();
     assert_eq!(opened.ring.capabilities().backend, Packet);
-    assert!(
-        opened.passed_over[1].to_string().contains("no zero-copy"),
-        "{:?}",
-        opened.passed_over
+    let why = opened.passed_over[1].to_string();
+    assert!(why.contains("set WARMWIRE_BACKEND=xdp"), "{why}");
+    let survey = survey_xdp(&link.interface()).unwrap();
+    assert_eq!(
+        (survey.zero_copy, survey.may_restart_link),
+        (Some(false), false)
     );
     assert!(!has_program(&link.near));
 }

@@ -28,6 +28,10 @@ pub enum Hook {
     Generic = 1 << 1,
 }
 
+pub fn already_attached() -> Obstacle {
+    Obstacle::new("another XDP program is attached", ANOTHER_BACKEND)
+}
+
 /// A loaded program. Once attached, it and its maps live as long as the link.
 pub struct Program {
     code: Descriptor,
@@ -59,7 +63,6 @@ impl Program {
                 obstacle
                     .cure_for(Errno::PERM, PRIVILEGE)
                     .cure_for(Errno::ACCESS, PRIVILEGE)
-                    .cure_for(Errno::INVAL, "it needs Linux 5.10")
             })
     }
 
@@ -68,9 +71,9 @@ impl Program {
         match syscall::create_link(&self.code, interface, hook as u32)
             .context("cannot attach an XDP program")
         {
-            Err(obstacle) if obstacle.is(Errno::BUSY) || obstacle.is(Errno::EXIST) => Err(
-                Obstacle::new("another XDP program is attached", ANOTHER_BACKEND),
-            ),
+            Err(obstacle) if obstacle.is(Errno::BUSY) || obstacle.is(Errno::EXIST) => {
+                Err(already_attached())
+            }
             outcome => outcome.map_err(|obstacle| obstacle.cure_for(Errno::PERM, PRIVILEGE)),
         }
     }

@@ -31,7 +31,7 @@ fn a_second_process_leaves_the_first_its_program() {
 
         let mut second = Puppet::with(&net.client, Packet, &AUTO);
         second.calls(V4);
-        second.logs("passed over the xdp backend on eth0: another XDP socket holds its queues");
+        second.logs("passed over the xdp backend on eth0");
         second.logs("with the packet backend");
         first.talks();
     });

@@ -1,4 +1,4 @@
-//! Requests to the kernel, and its notifications. Nothing here waits.
+//! Netlink: requests to the kernel, and its notifications. Nothing here waits.
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,10 +9,9 @@ use netlink_packet_core::{
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, Result};
 use rustix::net::netlink::SocketAddrNetlink;
-use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketType};
-use warmwire_ring::descriptor::Descriptor;
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use super::socket;
+use crate::descriptor::Descriptor;
 
 const HEADER_LEN: usize = 16;
 /// The largest datagram that the kernel builds for a dump.
@@ -160,7 +159,7 @@ pub struct Channel {
 
 impl Channel {
     pub fn open(protocol: Option<Protocol>) -> Result<Channel> {
-        let socket = socket::open(AddressFamily::NETLINK, SocketType::RAW, protocol)?;
+        let socket = open(protocol)?;
         Ok(Channel {
             socket,
             buffer: Vec::with_capacity(DATAGRAM_LEN),
@@ -233,7 +232,7 @@ pub struct Subscription {
 impl Subscription {
     /// `groups` are numbered from 1 to 32.
     pub fn open(protocol: Option<Protocol>, groups: &[u32]) -> Result<Subscription> {
-        let socket = socket::open(AddressFamily::NETLINK, SocketType::RAW, protocol)?;
+        let socket = open(protocol)?;
         net::sockopt::set_socket_recv_buffer_size(&socket, NOTIFICATION_BUFFER)?;
         let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
         net::bind(&socket, &SocketAddrNetlink::new(0, mask))?;
@@ -264,6 +263,12 @@ impl AsFd for Subscription {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
+}
+
+fn open(protocol: Option<Protocol>) -> Result<Descriptor> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, protocol)?;
+    Descriptor::keep(socket).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::MFILE))
 }
 
 fn receive(socket: &Descriptor, buffer: &mut Vec<u8>) -> Result<()> {
