@@ -49,7 +49,7 @@ fn the_debian_package_is_whole_and_needs_no_libibverbs() {
         .output()
         .is_err()
     {
-        return eprintln!("skipped: this is not Debian or Ubuntu");
+        return warmwire_harness::skip("this is not Debian or Ubuntu");
     }
     let root = tempfile::tempdir().unwrap();
     let mut build = Command::new(repository().join("packaging/deb"));

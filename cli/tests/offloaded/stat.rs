@@ -190,7 +190,7 @@ fn a_forked_worker_has_statistics_of_its_own() {
 #[test]
 fn another_user_may_not_look() {
     if !is_real_root() {
-        return eprintln!("skipped: changing user needs real root");
+        return warmwire_harness::skip("changing user needs real root");
     }
     let scene = Scene::new(Backend::Packet);
     let (client, _streams) = scene.start(&mut scene.env(), 1);

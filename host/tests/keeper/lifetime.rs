@@ -82,7 +82,7 @@ fn an_ordinary_users_capabilities_reach_the_keeper() {
     if is_real_root() {
         crash("start as nobody");
     } else {
-        eprintln!("skipped: this user namespace has only one user");
+        warmwire_harness::skip("this user namespace has only one user");
     }
 }
 

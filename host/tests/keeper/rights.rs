@@ -150,7 +150,7 @@ fn a_keeper_has_no_capability_that_its_program_gave_up() {
 fn a_packet_socket_comes_with_the_buffers_of_a_ring() {
     use rustix::net::sockopt::{socket_recv_buffer_size, socket_send_buffer_size};
     if !warmwire_harness::is_real_root() {
-        return eprintln!("skipped: a user namespace may not force buffer sizes");
+        return warmwire_harness::skip("a user namespace may not force buffer sizes");
     }
     with_session(|_, session| {
         let socket = unprivileged(|| session.packet_socket()).unwrap();

@@ -81,8 +81,10 @@ fn nftables_rules_count_if_they_could_act_on_our_tcp() {
         ("ip6 saddr 2001:db8::/32 drop", IPV6),
     ];
     judge(cases.map(|(rule, verdict)| (script(rule), verdict)));
-    // Recent kernels refuse this rule in a user namespace.
-    judge(is_real_root().then(|| (script("ip dscp set 1"), IPV4)));
+    if !is_real_root() {
+        return warmwire_harness::skip("recent kernels refuse `ip dscp set` in a user namespace");
+    }
+    judge([(script("ip dscp set 1"), IPV4)]);
 }
 
 #[test]

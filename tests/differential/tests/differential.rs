@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use warmwire_differential::Trial;
-use warmwire_harness::{Backend, is_real_root};
+use warmwire_harness::{Backend, is_real_root, skip};
 
 fn trial(group: &str) -> Trial<'static> {
     Trial::new(env!("CARGO_BIN_EXE_probe"), group)
@@ -57,10 +57,12 @@ trials! {
 #[test]
 fn handoff_at_random_in_a_user_namespace() {
     if !is_real_root() {
-        return println!("handoff_at_random is already in a user namespace");
+        return skip("handoff_at_random is already in a user namespace");
     }
     let mut test = Command::new("unshare");
     test.args(["--map-root-user", "--net"]);
+    // `xdp` cannot run there.
+    test.env("DIFFERENTIAL_BACKENDS", "packet,verbs");
     test.arg(std::env::current_exe().expect("our own path"));
     let output = test
         .args(["--exact", "handoff_at_random", "--nocapture"])

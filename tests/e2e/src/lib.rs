@@ -7,4 +7,5 @@ mod stage;
 pub mod traffic;
 pub mod usage;
 
-pub use stage::{End, NOBODY, PORT, Stage, can_change_user, skip};
+pub use stage::{End, NOBODY, PORT, Stage, can_change_user};
+pub use warmwire_harness::skip;

@@ -2,7 +2,6 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
-use std::io::Write;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::ops::Deref;
 use std::os::unix::fs::PermissionsExt;
@@ -11,7 +10,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 use warmwire_harness::{
-    Backend, Host, PATIENCE, Process, Routed, SERVER_V4, SERVER_V6, TcpCounters, run, wait_until,
+    Backend, Host, PATIENCE, Process, Routed, SERVER_V4, SERVER_V6, TcpCounters, run, skip,
+    wait_until,
 };
 
 use crate::traffic;
@@ -270,12 +270,6 @@ impl Deref for End {
     fn deref(&self) -> &Host {
         &self.host
     }
-}
-
-/// Says, past the test runner's capture, why this test does nothing here.
-pub fn skip(reason: &str) {
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    let _ = writeln!(std::io::stderr(), "{test}: skipping, since {reason}");
 }
 
 /// Whether programs can become [`NOBODY`]. If not, says that the test is skipped.

@@ -1,7 +1,6 @@
 //! What carries a program's TCP, and how a command is made to use it.
 
 use std::fmt;
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -26,15 +25,11 @@ impl Backend {
     /// All but the kernel.
     pub const OFFLOADING: [Self; 4] = [Self::Packet, Self::Verbs, Self::Xdp, Self::XdpMultiqueue];
 
-    /// Whether this backend can run here. If not, says so past the test runner's capture.
+    /// Whether this backend can run here. If not, the test counts as [skipped](crate::skip).
     pub fn available(self) -> bool {
         let available = !self.is_xdp() || is_real_root();
         if !available {
-            let test = std::thread::current().name().unwrap_or_default().to_owned();
-            let _ = writeln!(
-                std::io::stderr(),
-                "{test}: skipping {self}, which needs real root"
-            );
+            crate::skip(&format!("{self} needs real root"));
         }
         available
     }

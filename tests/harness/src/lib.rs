@@ -25,6 +25,7 @@ mod host;
 mod limit;
 mod namespace;
 mod process;
+mod skip;
 mod topology;
 
 pub use backend::{Backend, is_real_root, library};
@@ -32,4 +33,5 @@ pub use counters::TcpCounters;
 pub use host::Host;
 pub use limit::{PATIENCE, TimeLimit, time_limit, wait_until};
 pub use process::{Finished, Process, run};
+pub use skip::skip;
 pub use topology::{CLIENT_V4, CLIENT_V6, Pair, Routed, SERVER_V4, SERVER_V6};

@@ -71,7 +71,7 @@ impl<'a> Trial<'a> {
         }
         self.backends.retain(|backend| backend.available());
         if self.scenarios.is_empty() || self.backends.is_empty() {
-            return;
+            return warmwire_harness::skip("no scenario or no backend is left to run");
         }
         let trial = &self;
         let transcripts: Vec<_> = thread::scope(|scope| {
