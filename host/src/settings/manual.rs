@@ -10,7 +10,8 @@ const INTRODUCTION: &str = "\
      UPDATE_DOCS=1 cargo test -p warmwire-host --test settings -->
 
 Settings are environment variables, read once when the program starts. `warmwire config` shows the
-value of each and where it came from; `--json` is for scripts.
+value of each and where it came from; `--json` is for scripts. A *ring* is the pair of queues through
+which the library sends and receives frames on an interface.
 
 ```sh
 WARMWIRE_PROFILE=latency WARMWIRE_INTERFACES=eth0,eth1 warmwire config
@@ -23,7 +24,7 @@ WARMWIRE_PROFILE=latency WARMWIRE_INTERFACES=eth0,eth1 warmwire config
 const PROFILE_HEADING: &str = "
 ## Profiles
 
-A variable beats the profile.
+A profile only changes defaults: a variable that you set overrides it.
 
 | Profile | For | Differs from the defaults in |
 |---|---|---|
@@ -33,11 +34,11 @@ const SYNTAX: &str = "
 ## Syntax and mistakes
 
 - Letter case does not matter, except in interface names and paths. Nor do spaces or one pair of
-  quotes around a value. An empty value is the same as none.
+  quotes around a value. An empty variable counts as not set.
 - Commas, semicolons or spaces separate the items of a list.
 - `yes`, `on` and `true` mean `1`; `no`, `off` and `false` mean `0`.
 - A bad value is reported in one line, with the valid ones, and the profile's default is used. One
-  bad item spoils its whole list.
+  bad item makes its whole list a bad value.
 - An unknown `WARMWIRE_` variable is reported, with the nearest known name.
 - Some `VMA_` and `XLIO_` variables are understood too: see [migrating.md](migrating.md).
 

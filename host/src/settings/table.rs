@@ -102,7 +102,7 @@ pub static TABLE: [Setting; 14] = [
     Setting {
         name: "WARMWIRE_LANES",
         values: "1 to 16",
-        help: "Lanes for each interface. A lane is a ring with a stack of its own: give each busy \
+        help: "Lanes for each interface. A lane is a ring with a TCP stack of its own: give each busy \
                thread one.",
         needs_trust: false,
         parse: |all, text| value::lanes(text).map(|lanes| all.lanes = lanes),
@@ -111,7 +111,7 @@ pub static TABLE: [Setting; 14] = [
     Setting {
         name: "WARMWIRE_SERVICE_CPU",
         values: "`any`, or a CPU number from 0 to 1023",
-        help: "The CPU for the service thread, which runs timers while the program is away.",
+        help: "The CPU for the service thread, which runs TCP timers while the program makes no socket call.",
         needs_trust: false,
         parse: |all, text| value::cpu(text).map(|cpu| all.service_cpu = cpu),
         print: |all| all.service_cpu.map_or("any".into(), |cpu| cpu.to_string()),
