@@ -4,6 +4,7 @@ mod bench;
 mod capture;
 mod config;
 mod doctor;
+mod ethtool;
 mod library;
 mod manual;
 mod program;
@@ -48,7 +49,7 @@ enum Command {
     Capture(capture::Arguments),
     /// Show each effective setting and where its value came from
     Config(config::Arguments),
-    /// Measure connect, round trip and throughput beside the kernel
+    /// Measure connect, round trip and throughput beside the kernel, or verify each backend
     Bench(Box<bench::Arguments>),
     /// Print the path of the library, for LD_PRELOAD
     Library(library::Arguments),

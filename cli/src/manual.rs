@@ -47,7 +47,8 @@ pub fn pages(arguments: &Pages) -> anyhow::Result<ExitCode> {
     std::fs::create_dir_all(directory).with_context(|| format!("cannot make {directory:?}"))?;
     let mut whole = Invocation::command().disable_help_subcommand(true);
     whole.build();
-    for command in visible(&whole).chain([&whole]) {
+    let nested = visible(&whole).flat_map(visible);
+    for command in visible(&whole).chain(nested).chain([&whole]) {
         let man = Man::new(command.clone()).source(concat!("warmwire ", env!("CARGO_PKG_VERSION")));
         let mut page = Vec::new();
         man.render_title(&mut page)?;
@@ -56,6 +57,8 @@ pub fn pages(arguments: &Pages) -> anyhow::Result<ExitCode> {
         man.render_options_section(&mut page)?;
         if command.has_subcommands() {
             man.render_subcommands_section(&mut page)?;
+        }
+        if command.get_name() == whole.get_name() {
             environment().to_writer(&mut page)?;
         }
         examples(command).to_writer(&mut page)?;

@@ -2,13 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::ensure;
 use serde::Serialize;
 
 use super::probe::Preload;
-use super::{Arguments, Workload};
-
-const SOFTWARE_DEVICE: &str = "libsoftverbs.so";
+use super::{Arguments, Workload, environment};
 
 /// One way of carrying TCP, at both ends.
 #[derive(Clone, Debug, Serialize)]
@@ -38,7 +35,7 @@ pub fn line_up(arguments: &Arguments, workload: Workload) -> anyhow::Result<Vec<
         modelled: false,
         cold: false,
         spinning: false,
-        library: arguments.library.clone(),
+        library: arguments.libraries.library.clone(),
         verbs_library: None,
     };
     let mut all = vec![kernel.clone()];
@@ -55,10 +52,11 @@ pub fn line_up(arguments: &Arguments, workload: Workload) -> anyhow::Result<Vec<
         "latency"
     };
     for backend in &arguments.backend {
-        let verbs_library = verbs_library(arguments, backend)?;
+        let verbs_library =
+            environment::verbs_library(&arguments.libraries, &arguments.real, backend)?;
         let modelled = verbs_library
-            .as_ref()
-            .is_some_and(|path| path.ends_with(SOFTWARE_DEVICE));
+            .as_deref()
+            .is_some_and(environment::is_software_device);
         let label = if modelled { " (modelled)" } else { "" };
         let stem = if backend == "auto" {
             "warmwire".into()
@@ -85,34 +83,10 @@ pub fn line_up(arguments: &Arguments, workload: Workload) -> anyhow::Result<Vec<
     Ok(all)
 }
 
-fn verbs_library(arguments: &Arguments, backend: &str) -> anyhow::Result<Option<PathBuf>> {
-    if backend != "verbs" && backend != "auto" {
-        return Ok(None);
-    }
-    let inherited = std::env::var_os("WARMWIRE_VERBS_LIBRARY").filter(|path| !path.is_empty());
-    let named = arguments
-        .verbs_library
-        .clone()
-        .or(inherited.map(PathBuf::from));
-    if named.is_some() || backend == "auto" || arguments.real.server.is_some() {
-        return Ok(named);
-    }
-    let library = crate::library::choose(arguments.library.as_deref())?;
-    let device = library.with_file_name(SOFTWARE_DEVICE);
-    ensure!(
-        device.exists(),
-        "test hosts have no RDMA NIC, and {device:?} is missing: name it with --verbs-library"
-    );
-    Ok(Some(device))
-}
-
 impl Contender {
-    /// What the server loads. The user's own settings go along, also to another host.
+    /// What the server loads.
     pub fn server(&self) -> Option<Preload> {
-        let inherited = std::env::vars_os()
-            .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-            .filter(|(name, _)| name.starts_with("WARMWIRE_") || name.starts_with("SOFTVERBS_"));
-        let mut variables: Vec<_> = inherited.collect();
+        let mut variables = environment::inherited();
         let mut set = |name: &str, value: &str| variables.push((name.into(), value.into()));
         set("WARMWIRE_BACKEND", self.backend.as_ref()?);
         set("WARMWIRE_PROFILE", self.profile.as_ref()?);

@@ -52,7 +52,15 @@ pub fn gain_privilege() -> anyhow::Result<()> {
 }
 
 impl Hosts {
-    pub fn real(named: &RealHosts, server: &str) -> anyhow::Result<Self> {
+    /// The hosts that the user named, or else two new test hosts.
+    pub fn new(named: &RealHosts) -> anyhow::Result<Self> {
+        match &named.server {
+            Some(server) => Self::real(named, server),
+            None => Self::test(named.port),
+        }
+    }
+
+    fn real(named: &RealHosts, server: &str) -> anyhow::Result<Self> {
         let (first, second) = match named.address[..] {
             [only] => (only, only),
             [first, second] => (first, second),
@@ -75,7 +83,7 @@ impl Hosts {
     }
 
     /// Two namespaces on a veth pair, where the kernel has CUBIC and every offload.
-    pub fn test(port: u16) -> anyhow::Result<Self> {
+    fn test(port: u16) -> anyhow::Result<Self> {
         let make = || {
             new_namespace()
                 .map(Arc::new)

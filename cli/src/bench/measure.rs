@@ -1,20 +1,18 @@
 //! The contenders take turns.
 
-use std::io::{self, BufRead, BufReader, IsTerminal, Write};
-use std::process::{Child, ChildStdout, Stdio};
-
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
 
 use super::contender::{self, Contender};
-use super::hosts::{self, Host, Hosts};
-use super::probe::{Job, Outcome, Role, Task};
+use super::hosts::{self, Hosts};
+use super::probe::{Job, Order, Outcome, Role, Task};
 use super::results::Results;
+use super::running::{Running, progress};
 use super::{Arguments, Workload};
 
 pub fn all(arguments: &Arguments) -> anyhow::Result<Results> {
     if arguments.real.server.is_none() {
-        crate::library::choose(arguments.library.as_deref())?;
+        crate::library::choose(arguments.libraries.library.as_deref())?;
         hosts::gain_privilege()?;
     }
     let mut results = Results::new(arguments.real.server.as_deref());
@@ -32,11 +30,7 @@ fn compete(arguments: &Arguments, workload: Workload, results: &mut Results) -> 
     let title = title.get_name();
     let mut field = Vec::new();
     for contender in contender::line_up(arguments, workload)? {
-        let hosts = match &arguments.real.server {
-            Some(server) => Hosts::real(&arguments.real, server)?,
-            None => Hosts::test(arguments.real.port)?,
-        };
-        field.push((contender, hosts, Vec::new()));
+        field.push((contender, Hosts::new(&arguments.real)?, Vec::new()));
     }
     for round in 1..=arguments.rounds {
         field.retain_mut(|(contender, hosts, turns)| {
@@ -81,69 +75,20 @@ fn turn(
         preload: contender.server(),
         runs: 1,
     };
-    let mut server = Running::start(&hosts.server, &job)?;
-    server.next().context("the server did not start")?;
+    let mut server = Running::start(&hosts.server, &Order::Measure(job))?;
+    server
+        .next::<Outcome>()
+        .context("the server did not start")?;
     let job = Job {
         task: task(drive),
         preload: contender.client(),
         runs,
     };
-    let mut client = Running::start(&hosts.client, &job)?;
+    let mut client = Running::start(&hosts.client, &Order::Measure(job))?;
     let outcomes = (0..runs)
         .map(|_| client.next())
         .collect::<anyhow::Result<Vec<_>>>();
     let mut outcomes = outcomes.context("the client failed")?;
     ensure!(server.finish()?, "the server failed");
     Ok(outcomes.split_off(usize::from(workload == Workload::Connect)))
-}
-
-/// A probe, which ends when its input does.
-struct Running {
-    child: Child,
-    output: BufReader<ChildStdout>,
-}
-
-impl Running {
-    fn start(host: &Host, job: &Job) -> anyhow::Result<Self> {
-        let mut command = host.probe()?;
-        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-        let mut child = child.with_context(|| format!("cannot run {:?}", command.get_program()))?;
-        // If it has left already, `next` says so.
-        let _ = writeln!(
-            child.stdin.as_ref().expect("piped"),
-            "{}",
-            serde_json::to_string(job)?
-        );
-        let output = BufReader::new(child.stdout.take().expect("piped"));
-        Ok(Self { child, output })
-    }
-
-    fn next(&mut self) -> anyhow::Result<Outcome> {
-        let mut line = String::new();
-        ensure!(
-            self.output.read_line(&mut line)? > 0,
-            "it ended without a result"
-        );
-        serde_json::from_str(&line).with_context(|| {
-            let start: String = line.chars().take(60).collect();
-            format!("it said {start:?}; both hosts need the same version of warmwire")
-        })
-    }
-
-    fn finish(&mut self) -> io::Result<bool> {
-        // `wait` closes the input first.
-        Ok(self.child.wait()?.success())
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.finish();
-    }
-}
-
-fn progress(text: &str) {
-    if io::stderr().is_terminal() {
-        let _ = write!(io::stderr(), "\x1b[K{text}\r");
-    }
 }

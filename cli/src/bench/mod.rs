@@ -1,15 +1,18 @@
-//! `warmwire bench`: connect, round trip and throughput beside the kernel.
+//! `warmwire bench`: connect, round trip and throughput beside the kernel, and [`verify`].
 //!
 //! The command only directs. On each host a [`probe`] does the measuring, so that test hosts and
 //! real ones run the same code.
 
 mod contender;
+mod environment;
 mod hosts;
 mod measure;
 mod plot;
 pub mod probe;
 mod results;
+mod running;
 mod sample;
+mod verify;
 
 use std::io::Write;
 use std::net::IpAddr;
@@ -20,15 +23,19 @@ use anyhow::Context;
 use clap::{ValueEnum, value_parser};
 
 #[derive(clap::Args)]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 #[command(after_help = "\
 Examples:
   warmwire bench
   warmwire bench connect --backend packet,xdp --svg connect.svg
   warmwire bench --server root@far --address 198.51.100.2 --json
+  warmwire bench verify
 
 Without --server it makes two test hosts in network namespaces, which needs no root.
 The exit status is 1 if a measurement failed or was not offloaded.")]
 pub struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
     /// What to measure [default: all three]
     #[arg(value_enum)]
     workloads: Vec<Workload>,
@@ -54,14 +61,26 @@ pub struct Arguments {
     /// Also draw the results
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
-    /// The library to measure, on both hosts [default: each host's own]
+    #[command(flatten)]
+    libraries: Libraries,
+    #[command(flatten, next_help_heading = "Real hosts")]
+    real: RealHosts,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Check that each backend carries every byte intact and steers the right frames
+    Verify(verify::Arguments),
+}
+
+#[derive(clap::Args)]
+struct Libraries {
+    /// The library to use, on both hosts [default: each host's own]
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
     /// A library to load in place of libibverbs [default on test hosts: the software device]
     #[arg(long, value_name = "FILE")]
     verbs_library: Option<PathBuf>,
-    #[command(flatten, next_help_heading = "Real hosts")]
-    real: RealHosts,
 }
 
 #[derive(clap::Args)]
@@ -80,7 +99,7 @@ struct RealHosts {
         requires = "server"
     )]
     address: Vec<IpAddr>,
-    /// The servers listen on this port and the next
+    /// The servers listen on this port and the next; `verify` uses up to 12 ports from here
     #[arg(long, default_value_t = 7400, value_parser = value_parser!(u16).range(1..65535))]
     port: u16,
     /// Runs a command on a host, given the host and the command
@@ -102,6 +121,9 @@ enum Workload {
 }
 
 pub fn run(arguments: &Arguments, output: &mut impl Write) -> anyhow::Result<ExitCode> {
+    if let Some(Command::Verify(arguments)) = &arguments.command {
+        return verify::run(arguments, output);
+    }
     // A path that cannot be written should not cost a whole run.
     let drawing = arguments
         .svg

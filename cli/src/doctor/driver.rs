@@ -1,13 +1,8 @@
 //! An interface's driver and firmware, as `ethtool -i` gets them.
 
-use std::os::fd::AsRawFd;
-
-use rustix::net::{AddressFamily, SocketType, socket};
-
 use super::finding::Finding;
 use super::finding::Level::{Fine, Warning};
-
-const ETHTOOL_GDRVINFO: u32 = 3;
+use crate::ethtool;
 
 /// The oldest firmware of each mlx5 card that DPDK's manual lists for raw Ethernet queues. The
 /// first number names the card.
@@ -24,31 +19,13 @@ const OLDEST_MLX5: [[u32; 3]; 10] = [
     [32, 36, 3126],
 ];
 
-/// `struct ethtool_drvinfo`.
-#[repr(C)]
-#[derive(Default)]
-struct DriverInfo {
-    command: u32,
-    driver: [u8; 32],
-    version: [u8; 32],
-    firmware: [u8; 32],
-    rest: [u32; 24],
-}
-
 pub fn examine(interface: &str) -> Vec<Finding> {
-    let Some(info) = ask(interface) else {
+    let Some(driver) = ethtool::driver(interface) else {
         return Vec::new();
     };
-    let text = |field: [u8; 32]| {
-        let len = field
-            .iter()
-            .position(|&byte| byte == 0)
-            .unwrap_or(field.len());
-        String::from_utf8_lossy(&field[..len]).into_owned()
-    };
-    let [driver, version, installed] = [info.driver, info.version, info.firmware].map(text);
-    let known = (!installed.is_empty()).then(|| firmware(&driver, &installed));
-    [Finding::new(Fine, "driver", format!("{driver} {version}"))]
+    let known = (!driver.firmware.is_empty()).then(|| firmware(&driver.name, &driver.firmware));
+    let text = format!("{} {}", driver.name, driver.version);
+    [Finding::new(Fine, "driver", text)]
         .into_iter()
         .chain(known)
         .collect()
@@ -76,33 +53,12 @@ fn firmware(driver: &str, installed: &str) -> Finding {
     }
 }
 
-fn ask(interface: &str) -> Option<DriverInfo> {
-    let socket = socket(AddressFamily::INET, SocketType::DGRAM, None).ok()?;
-    let mut info = DriverInfo {
-        command: ETHTOOL_GDRVINFO,
-        ..DriverInfo::default()
-    };
-    // SAFETY: zeroes make a valid request.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1]
-        .iter_mut()
-        .zip(interface.bytes())
-    {
-        *slot = byte as libc::c_char;
-    }
-    request.ifr_ifru.ifru_data = (&raw mut info).cast();
-    // SAFETY: the request points to a structure of the size that this command fills.
-    (unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL, &mut request) } == 0)
-        .then_some(info)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn only_old_mlx5_firmware_is_flagged() {
-        assert_eq!(size_of::<DriverInfo>(), 196);
         assert_eq!(
             firmware("mlx5_core", "16.9.4000 (MT_0000000010)").level,
             Warning

@@ -2,7 +2,7 @@
 
 mod embedded;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -77,15 +77,26 @@ pub fn preload(command: &mut Command, library: &Path) -> anyhow::Result<()> {
         command.env("LD_LIBRARY_PATH", search);
         entry = name;
     }
-    let present = std::env::var_os("LD_PRELOAD").unwrap_or_default();
-    let mut list = OsString::new();
-    for other in present.as_bytes().split(|byte| b": ".contains(byte)) {
-        // Two copies of the library would each take the other for libc.
-        if !other.is_empty() && !other.ends_with(NAME.as_bytes()) && other != entry.as_bytes() {
-            list.extend([std::ffi::OsStr::from_bytes(other), ":".as_ref()]);
-        }
-    }
+    // Two copies of the library would each take the other for libc.
+    let mut list = other_preloads(entry);
     list.push(entry);
     command.env("LD_PRELOAD", list);
     Ok(())
+}
+
+/// Keeps the library out of `command`, and leaves whatever else is preloaded.
+pub fn exclude(command: &mut Command) {
+    command.env("LD_PRELOAD", other_preloads(NAME.as_ref()));
+}
+
+/// The entries of our own `LD_PRELOAD` but for `entry` and the library, each followed by a colon.
+fn other_preloads(entry: &OsStr) -> OsString {
+    let present = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    let mut list = OsString::new();
+    for other in present.as_bytes().split(|byte| b": ".contains(byte)) {
+        if !other.is_empty() && !other.ends_with(NAME.as_bytes()) && other != entry.as_bytes() {
+            list.extend([OsStr::from_bytes(other), ":".as_ref()]);
+        }
+    }
+    list
 }

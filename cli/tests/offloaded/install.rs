@@ -73,6 +73,7 @@ fn the_debian_package_is_whole_and_needs_no_libibverbs() {
     for file in [
         "man/man1/warmwire.1.gz",
         "man/man1/warmwire-stat.1.gz",
+        "man/man1/warmwire-bench-verify.1.gz",
         "bash-completion/completions/warmwire",
     ] {
         assert!(usr.join("share").join(file).metadata().unwrap().len() > 0);

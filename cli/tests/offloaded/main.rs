@@ -7,3 +7,4 @@ mod install;
 mod rules;
 mod scene;
 mod stat;
+mod verify;

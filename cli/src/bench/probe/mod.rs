@@ -1,8 +1,10 @@
 //! The hidden `warmwire probe`, which `warmwire bench` runs on each host.
 //!
-//! It reads a [`Job`] from its input, and starts itself again for each run, with or without the
-//! library. Each run prints an [`Outcome`]. Everything ends when the input does.
+//! It reads an [`Order`] from its input, and starts itself again, with or without the library. Each
+//! run of a [`Job`] prints an [`Outcome`]; an [`agent`] answers further requests. Everything ends
+//! when the input does.
 
+pub mod agent;
 mod client;
 mod launch;
 mod server;
@@ -30,6 +32,20 @@ pub struct Arguments {
     task: Option<String>,
     /// When it was launched, in nanoseconds of the monotonic clock
     launched: Option<u64>,
+    /// Answer the requests of `bench verify`
+    #[arg(long, conflicts_with = "task")]
+    agent: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Order {
+    Measure(Job),
+    Agent {
+        /// Its variables apply even if the library is not loaded.
+        environment: Preload,
+        preloaded: bool,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,6 +92,9 @@ pub struct Outcome {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<ExitCode> {
+    if arguments.agent {
+        return agent::run();
+    }
     let (Some(task), Some(launched)) = (&arguments.task, arguments.launched) else {
         return launch::run();
     };
@@ -117,11 +136,9 @@ impl Outcome {
 }
 
 impl Task {
-    /// Asks the kernel itself, past libc: to it, an offloaded socket has no peer.
     fn check_carrier(&self, stream: &TcpStream) -> anyhow::Result<()> {
-        let offloaded = rustix::net::getpeername(stream).is_err();
         ensure!(
-            offloaded || !self.offloaded,
+            !kernel_carries(stream) || !self.offloaded,
             "the connection was not offloaded; `warmwire doctor` on that host says why"
         );
         Ok(())
@@ -140,6 +157,11 @@ impl Task {
         }
         Ok(true)
     }
+}
+
+/// Asks the kernel itself, past libc: to it, an offloaded socket has no peer.
+fn kernel_carries(stream: &TcpStream) -> bool {
+    rustix::net::getpeername(stream).is_ok()
 }
 
 fn monotonic() -> Duration {
