@@ -14,7 +14,7 @@ use crate::{Config, Counters, Defaults, Instant, Limits, MacAddress, Offloads};
 const MAX_ANSWERS: usize = 1024;
 const SPARE_BOARDS: usize = 64;
 
-/// The queues hold connection indices, which may be stale: a mark on the connection decides.
+/// The queues hold connection indices. An entry is stale unless a flag on the connection agrees.
 pub struct Shared {
     pub mac: MacAddress,
     pub offloads: Offloads,
@@ -33,7 +33,8 @@ pub struct Shared {
     pub replies: VecDeque<Reply>,
     /// Empty scoreboards, so that a new connection allocates nothing.
     pub boards: Vec<Scoreboard>,
-    /// The payload that the last frame lacks: a connection, and a part of its send buffer.
+    /// The payload that was left out of the last frame, for the ring to gather: a connection, and a
+    /// part of its send buffer.
     pub left_out: Option<(u32, Range<usize>)>,
 }
 

@@ -17,7 +17,7 @@ const NONE: u32 = u32::MAX;
 
 /// All that is left of a connection.
 #[derive(Clone, Copy, Debug)]
-pub struct Remnant {
+pub struct TimeWaitState {
     pub key: Key,
     pub path: Path,
     pub hop_limit: Option<u8>,
@@ -45,7 +45,7 @@ pub enum Reaction {
     Reset,
 }
 
-impl Remnant {
+impl TimeWaitState {
     pub fn ack(&self, now: Instant) -> Option<Reply> {
         let header = Header {
             seq: self.send_next,
@@ -72,7 +72,8 @@ impl Remnant {
         });
         let bare = segment.end() == segment.seq;
         if segment.has(Flags::RST) {
-            // Like Linux, and unlike RFC 1337: a peer that has forgotten the flow needs no care.
+            // A reset ends TIME_WAIT, as on Linux and against RFC 1337: the peer has forgotten the
+            // flow.
             let exact = segment.seq == self.receive_next && age <= 0;
             return if exact {
                 Reaction::Reset
@@ -111,7 +112,7 @@ impl Remnant {
 }
 
 struct Entry {
-    remnant: Remnant,
+    state: TimeWaitState,
     expires: Instant,
     older: u32,
     newer: u32,
@@ -151,32 +152,30 @@ impl TimeWait {
         self.earliest
     }
 
-    pub fn oldest(&self) -> Option<&Remnant> {
+    pub fn oldest(&self) -> Option<&TimeWaitState> {
         self.entries
             .get(self.oldest as usize)
-            .map(|entry| &entry.remnant)
+            .map(|entry| &entry.state)
     }
 
     fn index(&self, hash: u32, key: &Key) -> Option<u32> {
-        (self.table).find(hash, |index| {
-            self.entries[index as usize].remnant.key == *key
-        })
+        (self.table).find(hash, |index| self.entries[index as usize].state.key == *key)
     }
 
-    pub fn get(&self, hash: u32, key: &Key) -> Option<&Remnant> {
+    pub fn get(&self, hash: u32, key: &Key) -> Option<&TimeWaitState> {
         self.index(hash, key)
-            .map(|index| &self.entries[index as usize].remnant)
+            .map(|index| &self.entries[index as usize].state)
     }
 
-    pub fn get_mut(&mut self, hash: u32, key: &Key) -> Option<&mut Remnant> {
+    pub fn get_mut(&mut self, hash: u32, key: &Key) -> Option<&mut TimeWaitState> {
         self.index(hash, key)
-            .map(|index| &mut self.entries[index as usize].remnant)
+            .map(|index| &mut self.entries[index as usize].state)
     }
 
-    pub fn insert(&mut self, now: Instant, hash: u32, remnant: Remnant) {
+    pub fn insert(&mut self, now: Instant, hash: u32, state: TimeWaitState) {
         let expires = now.plus_micros(DURATION);
         let entry = Entry {
-            remnant,
+            state,
             expires,
             older: self.newest,
             newer: NONE,
@@ -191,16 +190,16 @@ impl TimeWait {
     }
 
     pub fn restart(&mut self, now: Instant, hash: u32, key: &Key) {
-        if let Some(remnant) = self.remove(hash, key) {
-            self.insert(now, hash, remnant);
+        if let Some(state) = self.remove(hash, key) {
+            self.insert(now, hash, state);
         }
     }
 
-    pub fn remove(&mut self, hash: u32, key: &Key) -> Option<Remnant> {
+    pub fn remove(&mut self, hash: u32, key: &Key) -> Option<TimeWaitState> {
         let index = self.index(hash, key)?;
         self.table.remove(hash, index);
         let Entry {
-            remnant,
+            state,
             older,
             newer,
             ..
@@ -215,14 +214,14 @@ impl TimeWait {
         }
         let oldest = self.entries.get(self.oldest as usize);
         self.earliest = oldest.map_or(Instant::NEVER, |entry| entry.expires);
-        Some(remnant)
+        Some(state)
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Remnant> {
-        self.entries.iter().map(|(_, entry)| &entry.remnant)
+    pub fn iter(&self) -> impl Iterator<Item = &TimeWaitState> {
+        self.entries.iter().map(|(_, entry)| &entry.state)
     }
 
-    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Remnant> {
-        self.entries.iter_mut().map(|(_, entry)| &mut entry.remnant)
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut TimeWaitState> {
+        self.entries.iter_mut().map(|(_, entry)| &mut entry.state)
     }
 }

@@ -5,5 +5,5 @@ mod pool;
 mod reassembly;
 
 pub use pages::Pages;
-pub use pool::{Claim, Pool};
+pub use pool::{Pool, Priority};
 pub use reassembly::Reassembly;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::pool::{Claim, PAGE, Page, Pool};
+use super::pool::{PAGE, Page, Pool, Priority};
 use crate::lazy::Lazy;
 
 /// Its owner knows which bytes were written. Small messages only ever touch `first`.
@@ -18,12 +18,19 @@ pub struct Pages {
 impl Pages {
     /// Stores as much of `bytes` at `offset` as the pool allows, and says how much.
     #[inline(always)]
-    pub fn write(&mut self, pool: &mut Pool, claim: Claim, offset: usize, bytes: &[u8]) -> usize {
+    pub fn write(
+        &mut self,
+        pool: &mut Pool,
+        priority: Priority,
+        offset: usize,
+        bytes: &[u8],
+    ) -> usize {
         let at = usize::from(self.head) + offset;
         if at + bytes.len() <= PAGE && !bytes.is_empty() {
             if self.first.is_none() {
-                // It is empty, so nothing is forgotten; this spares the code to drop it.
-                std::mem::forget(std::mem::replace(&mut self.first, pool.take(claim)));
+                // The old value is empty, so `forget` leaks nothing, and it saves the code for a
+                // drop.
+                std::mem::forget(std::mem::replace(&mut self.first, pool.take(priority)));
             }
             let Some(page) = &mut self.first else {
                 return 0;
@@ -31,11 +38,17 @@ impl Pages {
             page.bytes[at..][..bytes.len()].copy_from_slice(bytes);
             return bytes.len();
         }
-        self.write_across(pool, claim, at, bytes)
+        self.write_across(pool, priority, at, bytes)
     }
 
     #[inline(never)]
-    fn write_across(&mut self, pool: &mut Pool, claim: Claim, at: usize, bytes: &[u8]) -> usize {
+    fn write_across(
+        &mut self,
+        pool: &mut Pool,
+        priority: Priority,
+        at: usize,
+        bytes: &[u8],
+    ) -> usize {
         let mut done = 0;
         while done < bytes.len() {
             let (index, start) = ((at + done) / PAGE, (at + done) % PAGE);
@@ -50,9 +63,10 @@ impl Pages {
                 }
             };
             if slot.is_none() {
-                // Only the start of a long write is needed for progress.
-                let urgent = done == 0 || claim == Claim::OutOfOrder;
-                *slot = pool.take(if urgent { claim } else { Claim::Backlog });
+                // Only the first page of a long write is needed for progress, so only it gets the
+                // priority.
+                let urgent = done == 0 || priority == Priority::OutOfOrder;
+                *slot = pool.take(if urgent { priority } else { Priority::Backlog });
             }
             let Some(page) = slot else { break };
             let len = (PAGE - start).min(bytes.len() - done);
@@ -150,7 +164,7 @@ impl Pages {
         self.rest.get().is_some()
     }
 
-    /// Gives back the list that a backlog needed.
+    /// Frees the list of pages that a backlog made it allocate.
     pub fn shrink(&mut self) {
         self.rest.free_if(VecDeque::is_empty);
     }
@@ -169,8 +183,8 @@ mod tests {
                 .map(|_| random.u8(..))
                 .collect();
             let cut = random.usize(..=bytes.len());
-            pages.write(&mut pool, Claim::OutOfOrder, cut, &bytes[cut..]);
-            pages.write(&mut pool, Claim::Backlog, 0, &bytes[..cut]);
+            pages.write(&mut pool, Priority::OutOfOrder, cut, &bytes[cut..]);
+            pages.write(&mut pool, Priority::Backlog, 0, &bytes[..cut]);
             assert_eq!(pages.to_vec(0, bytes.len()), bytes);
             pages.advance(&mut pool, bytes.len());
             assert!(pool.used() <= PAGE);
@@ -183,14 +197,14 @@ mod tests {
     fn the_last_pages_are_kept_for_progress() {
         let mut pool = Pool::new(8 * PAGE);
         let claims = [
-            Claim::OutOfOrder,
-            Claim::Backlog,
-            Claim::FirstToSend,
-            Claim::FirstToRead,
-            Claim::FirstToRead,
+            Priority::OutOfOrder,
+            Priority::Backlog,
+            Priority::FirstToSend,
+            Priority::FirstToRead,
+            Priority::FirstToRead,
         ];
-        let stored =
-            claims.map(|claim| Pages::default().write(&mut pool, claim, 0, &[0; 8 * PAGE]) / PAGE);
+        let stored = claims
+            .map(|priority| Pages::default().write(&mut pool, priority, 0, &[0; 8 * PAGE]) / PAGE);
         assert_eq!(stored, [4, 2, 1, 1, 0]);
     }
 }

@@ -13,12 +13,13 @@ pub struct Block {
     pub bytes: [u8; PAGE],
 }
 
-/// What a page is wanted for, as the eighths of the cap that may be in use for it to be given.
+/// What a page is wanted for. A request is granted while fewer than this many eighths of the cap
+/// are in use.
 ///
 /// The last pages go to what lets a connection make progress, so that neither stalled
 /// connections nor data beyond gaps can starve the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Claim {
+pub enum Priority {
     OutOfOrder = 4,
     Backlog = 6,
     FirstToSend = 7,
@@ -32,7 +33,7 @@ pub struct Pool {
     made: usize,
 
     used: usize,
-    /// For each number of eighths, the pages.
+    /// The most pages that may be in use, indexed by `Priority`.
     caps: [usize; 9],
 }
 
@@ -48,7 +49,7 @@ impl Pool {
     }
 
     /// Makes and touches pages until `pages` are free.
-    pub fn stock(&mut self, pages: usize) {
+    pub fn preallocate(&mut self, pages: usize) {
         while self.made < (self.used + pages.min(SPARE)).min(self.caps[8]) {
             let mut page = self.make();
             page.next = self.free.take();
@@ -56,15 +57,15 @@ impl Pool {
         }
     }
 
-    /// The bytes that could be had for `claim`.
+    /// The bytes that could be had for `priority`.
     #[inline]
-    pub fn available(&self, claim: Claim) -> usize {
-        self.caps[claim as usize].saturating_sub(self.used) * PAGE
+    pub fn available(&self, priority: Priority) -> usize {
+        self.caps[priority as usize].saturating_sub(self.used) * PAGE
     }
 
-    /// The bytes of one page, if one could be had for `claim`.
-    pub fn page_for(&self, claim: Claim) -> usize {
-        self.available(claim).min(PAGE)
+    /// The bytes of one page, if one could be had for `priority`.
+    pub fn page_for(&self, priority: Priority) -> usize {
+        self.available(priority).min(PAGE)
     }
 
     pub fn used(&self) -> usize {
@@ -72,8 +73,8 @@ impl Pool {
     }
 
     #[inline(always)]
-    pub(super) fn take(&mut self, claim: Claim) -> Option<Page> {
-        if self.used >= self.caps[claim as usize] {
+    pub(super) fn take(&mut self, priority: Priority) -> Option<Page> {
+        if self.used >= self.caps[priority as usize] {
             return None;
         }
         self.used += 1;
@@ -91,7 +92,8 @@ impl Pool {
         if self.made > self.used + SPARE {
             return self.destroy(page);
         }
-        // A page in use has no successor, so nothing is forgotten; this spares the check.
+        // A page in use has no `next`, so `forget` leaks nothing, and it saves the check for a
+        // drop.
         std::mem::swap(&mut self.free, &mut page.next);
         std::mem::forget(self.free.replace(page));
     }

@@ -66,7 +66,7 @@ impl Controller for Cubic {
     }
 
     fn reduce(&mut self, window: u32) -> u32 {
-        // 4.7: a peak below the last one makes room for a newcomer.
+        // 4.7, fast convergence: after a peak below the last one, leave bandwidth to new flows.
         self.peak = if window < self.peak {
             window * 17 / 20
         } else {

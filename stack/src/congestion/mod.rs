@@ -107,7 +107,7 @@ impl Window {
         let mut delivered = progress.delivered;
         if self.threshold == NO_THRESHOLD && self.choice == Congestion::Cubic {
             match self.growth.make().hystart.cost_of_growth(progress) {
-                Some(cost) => return self.earn(delivered, cost),
+                Some(cost) => return self.grow_by_credit(delivered, cost),
                 None => self.threshold = self.size,
             }
         }
@@ -119,12 +119,13 @@ impl Window {
         if delivered > 0 {
             let size = self.size;
             let cost = self.controller().cost_of_growth(size, progress);
-            self.earn(delivered, cost);
+            self.grow_by_credit(delivered, cost);
         }
     }
 
-    fn earn(&mut self, delivered: u32, cost: u32) {
-        // Credit saved up at a high cost must not buy a burst when the cost falls.
+    fn grow_by_credit(&mut self, delivered: u32, cost: u32) {
+        // Cap the count carried over from when growth was slow, or the window would jump when
+        // `cost`, the segments to deliver for one of growth, falls.
         self.credit = self.credit.min(cost) + delivered;
         self.size = (self.size + self.credit / cost).min(MAX_WINDOW);
         self.credit %= cost;

@@ -13,11 +13,12 @@ impl Connection {
     pub(super) fn on_ack(&mut self, shared: &mut Shared, now: Instant, segment: &Segment) {
         let old_window = self.tx.window;
         self.on_window(now, segment.seq, segment.ack, segment.window);
-        let calm = !self.loss.alert && segment.options.is_empty() && !segment.has(Flags::ECE);
-        if calm && segment.ack != self.tx.unacknowledged {
-            self.on_calm_ack(shared, now, segment.ack);
-        } else if !calm || (!self.board.is_empty() && segment.end() == segment.seq) {
-            self.on_eventful_ack(shared, now, segment, self.tx.window == old_window);
+        let fast_path =
+            !self.loss.slow_path && segment.options.is_empty() && !segment.has(Flags::ECE);
+        if fast_path && segment.ack != self.tx.unacknowledged {
+            self.on_fast_path_ack(shared, now, segment.ack);
+        } else if !fast_path || (!self.board.is_empty() && segment.end() == segment.seq) {
+            self.on_slow_path_ack(shared, now, segment, self.tx.window == old_window);
         }
         if old_window == 0 && self.tx.window > 0 && self.loss.timeouts > 0 {
             self.on_window_restored(shared, now);
@@ -44,7 +45,7 @@ impl Connection {
 
     /// SND.UNA advances, and there is no sign of loss.
     #[inline(always)]
-    pub(super) fn on_calm_ack(&mut self, shared: &mut Shared, now: Instant, ack: Seq) {
+    pub(super) fn on_fast_path_ack(&mut self, shared: &mut Shared, now: Instant, ack: Seq) {
         let (delivered, sent_at) = if ack == self.tx.next {
             self.board.acknowledge_all()
         } else {

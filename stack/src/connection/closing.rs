@@ -6,7 +6,7 @@ use super::{Connection, Deadlines, Due, Loss};
 use crate::buffer::Reassembly;
 use crate::sequence::Seq;
 use crate::shared::Shared;
-use crate::time_wait::Remnant;
+use crate::time_wait::TimeWaitState;
 use crate::wire::{Flags, Header, Reply};
 use crate::{Failure, Fin, Instant, IoError, Readiness, State};
 
@@ -47,7 +47,7 @@ impl Connection {
         self.want_transmit(shared);
     }
 
-    /// The program lets go. The caller then finds it a new owner.
+    /// The program closes the socket. The caller then gives the connection a new `Owner`.
     pub fn close(&mut self, shared: &mut Shared, now: Instant) {
         // RFC 2525, 2.17: the peer must learn that its data was not read.
         if self.rx.unread > 0 || self.state.is_connecting() {
@@ -135,8 +135,8 @@ impl Connection {
     }
 
     /// What TIME_WAIT needs to remember. Sends the ACK that is still owed.
-    pub fn remnant(&mut self, shared: &mut Shared, now: Instant) -> Remnant {
-        let remnant = Remnant {
+    pub fn time_wait_state(&mut self, shared: &mut Shared, now: Instant) -> TimeWaitState {
+        let time_wait = TimeWaitState {
             key: self.key,
             path: self.path.given,
             hop_limit: self.options.hop_limit,
@@ -151,9 +151,9 @@ impl Connection {
             quiet_until: now,
         };
         if self.due.intersects(Due::ACK | Due::REPORT) {
-            shared.replies.extend(remnant.ack(now));
+            shared.replies.extend(time_wait.ack(now));
         }
-        remnant
+        time_wait
     }
 
     /// Enters CLOSED. What was received in order can still be read.

@@ -82,7 +82,7 @@ impl Connection {
         }
     }
 
-    pub(super) fn hasten_acks(&mut self) {
+    pub(super) fn enter_quick_ack(&mut self) {
         (self.ack.quick, self.ack.ping_pong) = (QUICK_ACKS, false);
     }
 

@@ -74,7 +74,7 @@ impl Connection {
 
     /// A SYN, a probe or a pure ACK.
     #[inline(never)]
-    pub(super) fn write_signal(
+    pub(super) fn write_without_data(
         &mut self,
         shared: &mut Shared,
         now: Instant,
@@ -84,7 +84,7 @@ impl Connection {
             return self.write_syn(shared, now, frame);
         }
         if self.due.contains(Due::PROBE) {
-            // An old number, which the peer must answer.
+            // A probe has an old sequence number, which makes the peer send an ACK.
             self.due -= Due::PROBE;
             let header = Header {
                 seq: self.tx.unacknowledged - 1,

@@ -256,7 +256,7 @@ impl Connection {
         }
         shared.counters.timeouts += 1;
         self.loss.timeouts += 1;
-        // While deferring, only the last SYN-ACK goes out, to fetch an ACK that is let in.
+        // While deferring, only the last SYN-ACK is sent. The ACK that answers it is accepted.
         if self.loss.timeouts >= deferrals {
             self.owe(shared, Due::SYN);
         }

@@ -105,7 +105,7 @@ impl Connection {
             if span.start < self.rx.next {
                 self.report_duplicate(Span::new(span.start, span.end.min(self.rx.next)));
             }
-            self.hasten_acks();
+            self.enter_quick_ack();
             self.owe(shared, Due::REPORT);
         } else if self.may_answer_invalid(now) {
             self.owe(shared, Due::ACK);

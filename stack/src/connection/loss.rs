@@ -15,8 +15,8 @@ const DUPLICATE_THRESHOLD: u32 = 3;
 
 pub struct Loss {
     pub phase: Phase,
-    /// Something here needs the next ACK to take the long way.
-    pub alert: bool,
+    /// Loss recovery has work pending, so the next ACK must not take the fast path.
+    pub slow_path: bool,
     /// Timeouts since the last progress, and since the last RTT sample.
     pub timeouts: u8,
     pub backoff: u8,
@@ -46,7 +46,7 @@ impl Loss {
     pub fn new(now: Instant) -> Self {
         Self {
             phase: Phase::Open,
-            alert: false,
+            slow_path: false,
             timeouts: 0,
             backoff: 0,
             announce_reduction: false,
@@ -71,7 +71,7 @@ impl Connection {
     }
 
     #[inline(never)]
-    pub(super) fn on_eventful_ack(
+    pub(super) fn on_slow_path_ack(
         &mut self,
         shared: &mut Shared,
         now: Instant,
@@ -221,7 +221,7 @@ impl Connection {
             self.want_transmit(shared);
         }
         let loss = &mut self.loss;
-        loss.alert = loss.phase != Phase::Open
+        loss.slow_path = loss.phase != Phase::Open
             || loss.duplicates > 0
             || loss.probe.is_some()
             || !self.board.is_orderly();
@@ -291,7 +291,7 @@ impl Connection {
         self.window.size = self.window.size.max(undo.window);
         self.window.threshold = self.window.threshold.max(undo.threshold);
         self.loss.history.make().rack.reordering_seen |= self.loss.phase != Phase::Loss;
-        self.board.acquit();
+        self.board.unmark_lost();
         self.loss.history.make().rack.reopen(self.tx.unacknowledged);
         (self.loss.phase, self.loss.duplicates) = (Phase::Open, 0);
         self.loss.forward_rto = ForwardRto::Off;

@@ -45,7 +45,7 @@ use crate::shared::Shared;
 use crate::wire::Timestamp;
 use crate::{Failure, Flow, Instant, Options, Path, Readiness, State, WindowScale};
 
-/// Who answers for a connection.
+/// Who holds a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
     Program,
@@ -91,7 +91,7 @@ pub struct Connection {
     index: u32,
     pub owner: Owner,
     pub state: State,
-    /// Incoming frames find it.
+    /// It is in the flow table, so incoming frames reach it.
     pub hashed: bool,
     /// It is in `Shared::transmit`.
     pub transmitting: bool,
@@ -132,7 +132,7 @@ pub struct Connection {
 const _: () = assert!(size_of::<Connection>() <= 832);
 
 /// What every connection is made from.
-pub struct Seed<'a> {
+pub struct Parameters<'a> {
     pub index: u32,
     pub key: Key,
     pub owner: Owner,
@@ -143,11 +143,11 @@ pub struct Seed<'a> {
 
 impl Connection {
     /// A connection in SYN-SENT that has not yet done anything.
-    pub fn new(shared: &Shared, now: Instant, seed: Seed, board: Scoreboard) -> Self {
+    pub fn new(shared: &Shared, now: Instant, parameters: Parameters, board: Scoreboard) -> Self {
         let mut connection = Self {
-            key: seed.key,
-            index: seed.index,
-            owner: seed.owner,
+            key: parameters.key,
+            index: parameters.index,
+            owner: parameters.owner,
             state: State::SynSent,
             hashed: false,
             transmitting: false,
@@ -157,24 +157,24 @@ impl Connection {
             soft_failure: None,
             due: Due::empty(),
             extensions: Extensions::default(),
-            timestamp_offset: seed.origin.timestamp_offset,
+            timestamp_offset: parameters.origin.timestamp_offset,
             recent_timestamp: 0,
             last_heard: now,
             quiet_until: now,
             probes: 0,
             deferred: false,
-            tx: Sender::new(now, seed.origin.sequence),
+            tx: Sender::new(now, parameters.origin.sequence),
             rx: Receiver::new(now),
             ack: DelayedAck::default(),
             board,
             rtt: Rtt::default(),
-            window: Window::new(seed.options.congestion),
+            window: Window::new(parameters.options.congestion),
             loss: Loss::new(now),
             persist: Persist::default(),
             deadlines: Deadlines::default(),
-            path: PathState::new(shared.mac, &seed),
+            path: PathState::new(shared.mac, &parameters),
             totals: Totals::default(),
-            options: *seed.options,
+            options: *parameters.options,
         };
         connection.size_send_buffer(shared);
         connection.size_receive_buffer(shared);
@@ -184,7 +184,7 @@ impl Connection {
 
     /// A closed connection that belongs to no flow.
     pub fn void(shared: &Shared, now: Instant) -> Self {
-        let seed = Seed {
+        let parameters = Parameters {
             index: 0,
             key: Key::default(),
             owner: Owner::Queued,
@@ -198,7 +198,7 @@ impl Connection {
         };
         Self {
             state: State::Closed,
-            ..Self::new(shared, now, seed, Scoreboard::default())
+            ..Self::new(shared, now, parameters, Scoreboard::default())
         }
     }
 

@@ -34,7 +34,7 @@ impl Connection {
         self.transmitting
             && (1..tx.mss).contains(&tx.unsent)
             && (self.due - Due::ACK).is_empty()
-            && !self.loss.alert
+            && !self.loss.slow_path
             && tx.fin == Fin::None
             && self.path.given.next_hop.is_some()
             && !self.holds_runt()
@@ -77,14 +77,14 @@ impl Connection {
         let piece = if (self.due - Due::ACK).is_empty() && self.board.lost == 0 {
             self.next_new(shared, now, frame.len(), false)
         } else if self.due.intersects(Due::SYN | Due::REPORT | Due::PROBE) {
-            return Some(self.write_signal(shared, now, frame.first_chunk_mut()?));
+            return Some(self.write_without_data(shared, now, frame.first_chunk_mut()?));
         } else {
             self.next_unusual(shared, now, frame.len())
         };
         match piece {
             Some(piece) => self.write_data(shared, now, frame, piece),
             None if self.due.is_empty() => None,
-            None => Some(self.write_signal(shared, now, frame.first_chunk_mut()?)),
+            None => Some(self.write_without_data(shared, now, frame.first_chunk_mut()?)),
         }
     }
 
@@ -289,7 +289,7 @@ impl Connection {
         let (segments, clock) = (len.div_ceil(self.tx.mss).max(1), self.clock(now));
         self.count_retransmits(shared, segments);
         self.loss.history.make().prr.on_sent(segments);
-        self.loss.alert = true;
+        self.loss.slow_path = true;
         if let Some(undo) = self
             .loss
             .history

@@ -1,10 +1,10 @@
 //! The path to the peer: segment size, ICMP errors (RFC 1191, RFC 8201, RFC 5927) and black holes
 //! (RFC 4821).
 
-use super::{Connection, Seed, Settings};
+use super::{Connection, Parameters, Settings};
 use crate::key::Key;
 use crate::shared::Shared;
-use crate::wire::{Complaint, Report, Route, TIMESTAMP_LEN, Template};
+use crate::wire::{IcmpError, Report, Route, TIMESTAMP_LEN, Template};
 use crate::{Failure, Instant, MacAddress, Path, Phase};
 
 /// Linux's `tcp_min_snd_mss`: a peer cannot make us send less, options included.
@@ -22,28 +22,28 @@ pub struct PathState {
     pub given: Path,
     /// The peer's MSS option.
     pub peer_mss: u16,
-    /// The MTU that ICMP or a black hole taught us, and when to doubt it.
+    /// The path MTU learnt from ICMP or black-hole detection, and when it expires.
     learnt: u32,
     expires: Instant,
     /// The MTU that the last suspected black hole led to, and until when that counts as recent.
-    escape: u32,
+    black_hole_mtu: u32,
     suspect_until: Instant,
 }
 
 impl PathState {
-    pub fn new(mac: MacAddress, seed: &Seed) -> Self {
+    pub fn new(mac: MacAddress, parameters: &Parameters) -> Self {
         let route = route(
-            &seed.path,
-            seed.options.hop_limit,
-            seed.options.traffic_class,
+            &parameters.path,
+            parameters.options.hop_limit,
+            parameters.options.traffic_class,
         );
         Self {
-            template: Template::new(mac, &seed.key, route.unwrap_or_default()),
-            given: seed.path,
-            peer_mss: default_mss(&seed.key),
+            template: Template::new(mac, &parameters.key, route.unwrap_or_default()),
+            given: parameters.path,
+            peer_mss: default_mss(&parameters.key),
             learnt: LARGEST_MTU,
             expires: Instant::NEVER,
-            escape: LARGEST_MTU,
+            black_hole_mtu: LARGEST_MTU,
             suspect_until: Instant::default(),
         }
     }
@@ -147,7 +147,7 @@ impl Connection {
         self.size_segments();
         self.board.lose_larger_than(self.tx.mss);
         if self.board.lost > 0 {
-            self.loss.alert = true;
+            self.loss.slow_path = true;
             self.want_transmit(shared);
         }
     }
@@ -187,15 +187,15 @@ impl Connection {
         let recent = now < path.suspect_until;
         let provisional =
             !recent || (path.expires <= now && self.loss.timeouts > BLACK_HOLE_TIMEOUTS);
-        let mtu = if recent && failing > path.escape {
-            path.escape
+        let mtu = if recent && failing > path.black_hole_mtu {
+            path.black_hole_mtu
         } else if failing > base {
             base
         } else {
             failing / 2
         };
         self.lower_mtu(shared, now, mtu);
-        self.path.escape = self.path.mtu();
+        self.path.black_hole_mtu = self.path.mtu();
         self.path.suspect_until = now.plus_micros(2 * MTU_LIFETIME);
         if provisional {
             self.path.expires = now;
@@ -207,9 +207,9 @@ impl Connection {
         if !report.seq.within(self.tx.unacknowledged, self.tx.next) {
             return false;
         }
-        match report.complaint {
-            Complaint::TooBig { mtu } => self.lower_mtu(shared, now, mtu),
-            Complaint::Undeliverable(failure) => self.on_unreachable(shared, failure),
+        match report.error {
+            IcmpError::TooBig { mtu } => self.lower_mtu(shared, now, mtu),
+            IcmpError::Undeliverable(failure) => self.on_unreachable(shared, failure),
         }
         true
     }

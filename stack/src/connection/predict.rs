@@ -19,7 +19,7 @@ impl Connection {
         let (len, ack) = (payload.len() as u32, segment.ack());
         let may_be_duplicate = len == 0 && ack == self.tx.unacknowledged && !self.board.is_empty();
         let predicted = self.state == State::Established
-            && !self.loss.alert
+            && !self.loss.slow_path
             && segment.seq() == self.rx.next
             && ack.within(self.tx.unacknowledged, self.tx.next)
             && stamp.value.wrapping_sub(self.recent_timestamp) as i32 >= 0
@@ -28,7 +28,8 @@ impl Connection {
         if !predicted || may_be_duplicate {
             return false;
         }
-        // Bytes that are stored but not counted are as good as never received.
+        // Bytes that were stored do not count as received until RCV.NXT moves, so giving up is
+        // safe.
         if len > 0 && self.rx.store_next(shared, payload) < len {
             return false;
         }
@@ -39,7 +40,7 @@ impl Connection {
         }
         self.on_window(now, self.rx.next, ack, segment.window());
         if ack != self.tx.unacknowledged {
-            self.on_calm_ack(shared, now, ack);
+            self.on_fast_path_ack(shared, now, ack);
         }
         self.after_ack(shared);
         if len > 0 {

@@ -3,7 +3,7 @@
 use std::io::IoSliceMut;
 
 use super::Connection;
-use crate::buffer::Claim;
+use crate::buffer::Priority;
 use crate::shared::Shared;
 use crate::{Instant, IoError, ReadMode, Readiness, State};
 
@@ -84,7 +84,7 @@ impl Connection {
         self.rx.unread > 0
             && (self.rx.unread >= self.options.receive_low_water
                 || (self.remaining_window() <= self.rx.mss && self.free_window() <= self.rx.mss)
-                || shared.pool.available(Claim::Backlog) == 0)
+                || shared.pool.available(Priority::Backlog) == 0)
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use super::window::Tuning;
 use super::{Connection, Due};
-use crate::buffer::{Claim, Pages, Reassembly};
+use crate::buffer::{Pages, Priority, Reassembly};
 use crate::sequence::{Seq, Span};
 use crate::shared::Shared;
 use crate::wire::{Flags, OptionBytes, Segment};
@@ -69,12 +69,12 @@ impl Receiver {
 
     #[inline(always)]
     pub fn store_next(&mut self, shared: &mut Shared, bytes: &[u8]) -> u32 {
-        let claim = if self.unread == 0 {
-            Claim::FirstToRead
+        let priority = if self.unread == 0 {
+            Priority::FirstToRead
         } else {
-            Claim::Backlog
+            Priority::Backlog
         };
-        (self.pages).write(&mut shared.pool, claim, self.unread as usize, bytes) as u32
+        (self.pages).write(&mut shared.pool, priority, self.unread as usize, bytes) as u32
     }
 }
 
@@ -99,7 +99,7 @@ impl Connection {
         }
         if whole.start < next {
             self.report_duplicate(Span::new(whole.start, whole.end.min(next)));
-            self.hasten_acks();
+            self.enter_quick_ack();
             self.owe(shared, Due::REPORT);
         }
         if whole.end <= next || self.rx.fin {
@@ -185,7 +185,7 @@ impl Connection {
         fin: bool,
     ) {
         shared.counters.out_of_order += 1;
-        self.hasten_acks();
+        self.enter_quick_ack();
         if !self.extensions.sack && self.due.contains(Due::REPORT) {
             self.ack.duplicates = self.ack.duplicates.saturating_add(1);
         }
@@ -199,7 +199,7 @@ impl Connection {
         let offset = (rx.unread + (start - rx.next)) as usize;
         let stored = rx
             .pages
-            .write(&mut shared.pool, Claim::OutOfOrder, offset, bytes);
+            .write(&mut shared.pool, Priority::OutOfOrder, offset, bytes);
         shared.counters.memory_refusals += u64::from(stored < bytes.len());
         let end = start + stored as u32;
         let is_last = rx

@@ -1,7 +1,7 @@
 //! Exporting a connection for another TCP to carry on, and importing one.
 
 use super::{Connection, Due, Extensions};
-use crate::buffer::Claim;
+use crate::buffer::Priority;
 use crate::sequence::{Seq, Span};
 use crate::shared::Shared;
 use crate::{Fin, ImportError, Instant, Snapshot, State, Timestamps};
@@ -168,8 +168,8 @@ impl Connection {
         let (tx, pool) = (&mut self.tx, &mut shared.pool);
         let len = sent.len() + unsent.len();
         if len > shared.defaults.max_send_buffer
-            || tx.pages.write(pool, Claim::Backlog, 0, sent) < sent.len()
-            || tx.pages.write(pool, Claim::Backlog, sent.len(), unsent) < unsent.len()
+            || tx.pages.write(pool, Priority::Backlog, 0, sent) < sent.len()
+            || tx.pages.write(pool, Priority::Backlog, sent.len(), unsent) < unsent.len()
         {
             return Err(ImportError::NoMemory);
         }
@@ -197,8 +197,8 @@ impl Connection {
         if snapshot.fin == Fin::Sent {
             track(0, true);
         }
-        self.board.distrust_times();
-        self.loss.alert = true;
+        self.board.exclude_from_rtt();
+        self.loss.slow_path = true;
         Ok(())
     }
 
@@ -210,7 +210,10 @@ impl Connection {
         let (rx, unread) = (&mut self.rx, &snapshot.unread);
         let largest = shared.defaults.max_receive_buffer;
         if unread.len() > largest
-            || rx.pages.write(&mut shared.pool, Claim::Backlog, 0, unread) < unread.len()
+            || rx
+                .pages
+                .write(&mut shared.pool, Priority::Backlog, 0, unread)
+                < unread.len()
         {
             return Err(ImportError::NoMemory);
         }

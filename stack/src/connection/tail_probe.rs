@@ -52,7 +52,7 @@ impl Connection {
         shared.counters.tail_loss_probes += 1;
         let end = self.tx.next;
         self.loss.probe = Some(TailProbe { end, resent });
-        self.loss.alert = true;
+        self.loss.slow_path = true;
         self.deadlines.tail_probe = Instant::NEVER;
     }
 

@@ -9,7 +9,7 @@ use crate::{Failure, Instant, Phase};
 const ORPHAN_RETRIES: u8 = 8;
 
 /// How long `retries` take from the least timeout: Linux's meaning of `tcp_retries2`.
-fn patience(retries: u8) -> std::time::Duration {
+fn time_for_retries(retries: u8) -> std::time::Duration {
     let waits =
         (0..=retries).map(|retry| (u64::from(MIN_RTO) << retry.min(16)).min(MAX_RTO.into()));
     std::time::Duration::from_micros(waits.sum())
@@ -58,7 +58,7 @@ impl Connection {
         };
         let user_deadline = self.user_deadline(self.loss.since);
         let give_up = match user_deadline {
-            Instant::NEVER => since + patience(retries),
+            Instant::NEVER => since + time_for_retries(retries),
             deadline => deadline,
         };
         if now >= give_up && (self.loss.timeouts > 0 || give_up == user_deadline) {
@@ -78,7 +78,7 @@ impl Connection {
         self.board.lose_all();
         let loss = &mut self.loss;
         (loss.phase, loss.recover) = (Phase::Loss, self.tx.next);
-        (loss.alert, loss.duplicates, loss.probe) = (true, 0, None);
+        (loss.slow_path, loss.duplicates, loss.probe) = (true, 0, None);
         loss.timeouts = loss.timeouts.saturating_add(1);
         loss.backoff = loss.backoff.saturating_add(1);
         self.due -= Due::TAIL_PROBE;

@@ -112,7 +112,8 @@ impl Connection {
         buffers || self.board.has_grown() || self.rx.reassembly.has_grown() || self.has_learnt()
     }
 
-    /// Gives back what the silence so far allows, and says when to look again.
+    /// Frees what a connection that has been idle this long does not need, and says when to look
+    /// again.
     fn trim(&mut self, now: Instant) -> Instant {
         let silence = now.micros_since(self.last_heard);
         if silence < TRIM_AFTER {

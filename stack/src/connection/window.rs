@@ -53,7 +53,7 @@ impl Connection {
         self.rx.limit = bytes as u32;
     }
 
-    /// The window that the buffer has room for, unless that is silly.
+    /// The window that the buffer has room for, with silly-window avoidance.
     #[inline(always)]
     pub(super) fn free_window(&self) -> u32 {
         let (rx, scale) = (&self.rx, self.extensions.scale.receive);
@@ -88,16 +88,17 @@ impl Connection {
         if window >= promised {
             self.rx.edge = self.rx.next + window;
         } else {
-            window = self.keep_promise(shared, promised);
+            window = self.round_window(shared, promised);
         }
         (self.rx.acknowledged, self.rx.offered) = (self.rx.next, window);
         (window >> scale) as u16
     }
 
-    /// Scaling cannot always name the old edge. Rounding up lets small segments push it on without
-    /// end, so past a bound it is rounded down, and still honoured (RFC 7323, 2.4).
+    /// A scaled window cannot always express the right edge that was offered before, so it is
+    /// rounded up. Small segments could then move the edge on without end, so past a bound it is
+    /// rounded down, and data up to the old edge is still accepted (RFC 7323, 2.4).
     #[inline(never)]
-    fn keep_promise(&mut self, shared: &Shared, promised: u32) -> u32 {
+    fn round_window(&mut self, shared: &Shared, promised: u32) -> u32 {
         let (rx, scale) = (&mut self.rx, self.extensions.scale.receive);
         let up = promised.next_multiple_of(1 << scale).min(0xffff << scale);
         let bound = (2 * rx.limit).min(shared.defaults.max_receive_buffer as u32);

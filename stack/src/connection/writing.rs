@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 
 use super::Connection;
-use crate::buffer::{Claim, Pages};
+use crate::buffer::{Pages, Priority};
 use crate::sequence::Seq;
 use crate::shared::Shared;
 use crate::{Failure, Fin, Instant, IoError, Readiness};
@@ -90,7 +90,7 @@ impl Connection {
             && (1..=self.room()).contains(&buffer.len())
             && self.tx.pages.write(
                 &mut shared.pool,
-                Claim::Backlog,
+                Priority::Backlog,
                 self.tx.buffered as usize,
                 buffer,
             ) == buffer.len()
@@ -112,13 +112,16 @@ impl Connection {
         let (room, mut done) = (self.room(), 0);
         for buffer in buffers {
             let offset = self.tx.buffered as usize + done;
-            let claim = if offset == 0 {
-                Claim::FirstToSend
+            let priority = if offset == 0 {
+                Priority::FirstToSend
             } else {
-                Claim::Backlog
+                Priority::Backlog
             };
             let bytes = &buffer[..buffer.len().min(room - done)];
-            let stored = self.tx.pages.write(&mut shared.pool, claim, offset, bytes);
+            let stored = self
+                .tx
+                .pages
+                .write(&mut shared.pool, priority, offset, bytes);
             done += stored;
             if stored < buffer.len() {
                 self.run_out_of_room(shared, now, stored < bytes.len());
@@ -181,9 +184,10 @@ impl Connection {
         if !self.may_send() {
             return 0;
         }
-        let first = usize::from(self.tx.buffered == 0) * shared.pool.page_for(Claim::FirstToSend);
+        let first =
+            usize::from(self.tx.buffered == 0) * shared.pool.page_for(Priority::FirstToSend);
         self.room()
-            .min(shared.pool.available(Claim::Backlog).max(first))
+            .min(shared.pool.available(Priority::Backlog).max(first))
     }
 
     /// Linux's `sk_stream_is_writeable`: a third of the buffer is free.

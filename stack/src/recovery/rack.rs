@@ -1,6 +1,6 @@
 //! RACK (RFC 8985): a segment is lost if one sent sufficiently later has arrived.
 
-use super::scoreboard::Fate;
+use super::scoreboard::Status;
 use super::{Delivery, Rtt, Scoreboard};
 use crate::Instant;
 use crate::sequence::{Seq, Span};
@@ -15,7 +15,7 @@ pub struct Rack {
     newest: (Instant, Seq),
     /// Its round trip, in microseconds.
     rtt: u32,
-    /// First transmissions below this are judged. Void once outside the flight.
+    /// First transmissions below this have been checked for loss. Invalid once outside the flight.
     judged: Seq,
     /// The window was last widened when this was SND.NXT.
     widened_at: Seq,
@@ -52,7 +52,7 @@ impl Rack {
         }
     }
 
-    /// Judges the whole flight afresh next time.
+    /// Has the next loss detection check the whole flight again.
     pub fn reopen(&mut self, unacknowledged: Seq) {
         self.judged = unacknowledged;
     }
@@ -80,15 +80,15 @@ impl Rack {
             board.records.front()?.span.start,
             board.records.back()?.span.end,
         );
-        let patience = self.rtt.saturating_add(self.window(board, rtt, recovering));
+        let loss_delay = self.rtt.saturating_add(self.window(board, rtt, recovering));
         let newest = self.newest;
         let mut again = None;
-        let mut condemn = |board: &mut Scoreboard, index: usize| {
+        let mut mark_if_lost = |board: &mut Scoreboard, index: usize| {
             let record = board.records[index];
             let overtaken = (record.sent_at, record.span.end) < newest;
-            let deadline = record.sent_at.plus_micros(patience);
+            let deadline = record.sent_at.plus_micros(loss_delay);
             if overtaken && deadline <= now {
-                board.set_fate(index, Fate::Lost);
+                board.set_status(index, Status::Lost);
                 return true;
             }
             if overtaken {
@@ -102,7 +102,7 @@ impl Rack {
         }
         for index in board.find(self.judged)..board.records.len() {
             let record = board.records[index];
-            if record.fate == Fate::InFlight && !record.resent && !condemn(board, index) {
+            if record.status == Status::InFlight && !record.resent && !mark_if_lost(board, index) {
                 break;
             }
             self.judged = record.span.end;
@@ -112,8 +112,8 @@ impl Rack {
         {
             for index in board.find(span.start)..board.find(span.end) {
                 let record = board.records[index];
-                let live = record.fate == Fate::InFlight && record.sent_at == sent_at;
-                if live && !condemn(board, index) {
+                let live = record.status == Status::InFlight && record.sent_at == sent_at;
+                if live && !mark_if_lost(board, index) {
                     break 'resends;
                 }
             }

@@ -6,11 +6,11 @@ const INITIAL_RTO: u32 = 1_000_000;
 /// Linux's floor, which as there applies to the variance term, to leave room for a delayed ACK.
 pub const MIN_RTO: u32 = 200_000;
 pub const MAX_RTO: u32 = 120_000_000;
-/// A minimum older than this gives way, as the path may have changed.
+/// A minimum RTT older than this is replaced, as the path may have changed.
 const MIN_LIFETIME: u32 = 300_000_000;
 
 /// No timer is short enough to need samples more often than this.
-const FRESHNESS: u32 = 100;
+const SAMPLE_INTERVAL: u32 = 100;
 
 pub struct Rtt {
     /// Times eight; zero before the first sample.
@@ -40,7 +40,7 @@ impl Rtt {
     #[inline(always)]
     pub fn sample(&mut self, now: Instant, micros: u32) {
         let micros = micros.clamp(1, MAX_RTO);
-        self.fresh_until = now.plus_micros(FRESHNESS);
+        self.fresh_until = now.plus_micros(SAMPLE_INTERVAL);
         if self.smoothed == 0 {
             (self.smoothed, self.variance) = (micros * 8, micros * 2);
         } else {

@@ -1,6 +1,6 @@
 //! Applying the peer's SACK and D-SACK blocks (RFC 2018, RFC 2883) to the scoreboard.
 
-use super::scoreboard::Fate;
+use super::scoreboard::Status;
 use super::{Delivery, Scoreboard};
 use crate::sequence::Span;
 
@@ -56,12 +56,12 @@ impl SackHistory {
             if start >= block.end {
                 break;
             }
-            if record.fate == Fate::Sacked {
+            if record.status == Status::Sacked {
                 let known = self.0.iter().find(|known| known.contains(end));
                 index = known.map_or(index + 1, |known| board.find(known.end));
                 continue;
             }
-            // Only whole segments count, so a peer cannot shred the records.
+            // Only whole segments count, so a peer cannot split the records into tiny ones.
             let size = u32::from(record.size);
             if start < block.start {
                 board.split(index, (block.start - start).next_multiple_of(size));
@@ -80,7 +80,7 @@ impl SackHistory {
                 }
                 if whole {
                     board.deliver(&board.records[index], delivery);
-                    board.set_fate(index, Fate::Sacked);
+                    board.set_status(index, Status::Sacked);
                 }
             }
             index += 1;

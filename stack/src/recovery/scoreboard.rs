@@ -1,4 +1,4 @@
-//! One record for each frame in flight, with its fate.
+//! One record for each frame in flight, with its status.
 
 use std::collections::VecDeque;
 
@@ -10,7 +10,7 @@ use crate::sequence::{Seq, Span};
 const FEW_RECORDS: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum Status {
     InFlight,
     Sacked,
     /// Awaiting retransmission.
@@ -24,7 +24,7 @@ pub(super) struct Record {
     pub segments: u16,
     /// The payload of each segment but the last.
     pub size: u16,
-    pub fate: Fate,
+    pub status: Status,
     pub resent: bool,
     /// The last number of `span` is a FIN.
     pub fin: bool,
@@ -50,7 +50,7 @@ pub struct Delivery {
     pub timed: Option<Instant>,
     /// When the first segment that was sent more than once last left.
     pub resent_at: Option<Instant>,
-    /// Something arrived after what was sent later had.
+    /// Reordering: a segment arrived after one that was sent later.
     pub reordered: bool,
     /// A retransmission after this cannot have been acknowledged yet (RFC 8985, 6.2).
     pub too_recent: Instant,
@@ -86,7 +86,7 @@ impl Scoreboard {
         self.outstanding - self.sacked - self.lost
     }
 
-    /// Whether all of it is on its first journey.
+    /// Whether nothing in flight has been sacked, marked lost or retransmitted.
     #[inline]
     pub fn is_orderly(&self) -> bool {
         self.sacked | self.lost == 0 && self.resends.get().is_none_or(VecDeque::is_empty)
@@ -104,7 +104,7 @@ impl Scoreboard {
             sent_at: self.last_sent,
             segments: segments as u16,
             size: size as u16,
-            fate: Fate::InFlight,
+            status: Status::InFlight,
             resent: false,
             fin,
         });
@@ -164,10 +164,10 @@ impl Scoreboard {
             } else {
                 self.records.pop_front();
             }
-            if gone.fate != Fate::Sacked {
+            if gone.status != Status::Sacked {
                 self.deliver(&gone, delivery);
             }
-            self.count(gone.fate, -i32::from(gone.segments));
+            self.count(gone.status, -i32::from(gone.segments));
             self.outstanding -= u32::from(gone.segments);
         }
         self.lost_from = self.lost_from.max(ack);
@@ -195,25 +195,25 @@ impl Scoreboard {
         }
     }
 
-    fn count(&mut self, fate: Fate, change: i32) {
-        match fate {
-            Fate::InFlight => {}
-            Fate::Sacked => self.sacked = self.sacked.wrapping_add_signed(change),
-            Fate::Lost => self.lost = self.lost.wrapping_add_signed(change),
+    fn count(&mut self, status: Status, change: i32) {
+        match status {
+            Status::InFlight => {}
+            Status::Sacked => self.sacked = self.sacked.wrapping_add_signed(change),
+            Status::Lost => self.lost = self.lost.wrapping_add_signed(change),
         }
     }
 
-    pub(super) fn set_fate(&mut self, index: usize, fate: Fate) {
+    pub(super) fn set_status(&mut self, index: usize, status: Status) {
         let record = self.records[index];
-        if fate == Fate::Lost && (self.lost == 0 || record.span.start < self.lost_from) {
+        if status == Status::Lost && (self.lost == 0 || record.span.start < self.lost_from) {
             self.lost_from = record.span.start;
         }
-        if fate == Fate::Sacked && (self.sacked == 0 || record.span.end > self.highest_sacked) {
+        if status == Status::Sacked && (self.sacked == 0 || record.span.end > self.highest_sacked) {
             self.highest_sacked = record.span.end;
         }
-        self.count(record.fate, -i32::from(record.segments));
-        self.count(fate, record.segments.into());
-        self.records[index].fate = fate;
+        self.count(record.status, -i32::from(record.segments));
+        self.count(status, record.segments.into());
+        self.records[index].status = status;
     }
 
     /// The index of the record that holds `seq`, or of the first one above it.
@@ -235,7 +235,7 @@ impl Scoreboard {
         high.recount();
         let extra = low.segments + high.segments - whole.segments;
         self.outstanding += u32::from(extra);
-        self.count(whole.fate, extra.into());
+        self.count(whole.status, extra.into());
         self.records[index] = low;
         self.records.insert(index + 1, high);
     }
@@ -243,7 +243,9 @@ impl Scoreboard {
     /// Where the lowest lost record starts.
     pub fn first_lost(&mut self) -> Option<Seq> {
         let from = self.records.range(self.find(self.lost_from)..);
-        let record = from.into_iter().find(|record| record.fate == Fate::Lost)?;
+        let record = from
+            .into_iter()
+            .find(|record| record.status == Status::Lost)?;
         self.lost_from = record.span.start;
         Some(self.lost_from)
     }
@@ -253,7 +255,7 @@ impl Scoreboard {
         let last = *self
             .records
             .back()
-            .filter(|last| last.fate != Fate::Sacked)?;
+            .filter(|last| last.status != Status::Sacked)?;
         let len = u32::from(last.segments - 1) * u32::from(last.size);
         self.split(self.records.len() - 1, len);
         Some(last.span.start + len)
@@ -268,7 +270,7 @@ impl Scoreboard {
         if self.records[index].payload() > limit {
             self.split(index, limit);
         }
-        self.set_fate(index, Fate::InFlight);
+        self.set_status(index, Status::InFlight);
         let record = &mut self.records[index];
         self.outstanding -= u32::from(record.segments);
         (record.sent_at, record.resent, record.size) = (now, true, size as u16);
@@ -292,7 +294,7 @@ impl Scoreboard {
     pub fn lose_first(&mut self) {
         if let Some(first) = self.records.front().filter(|first| !first.resent) {
             self.split(0, first.size.into());
-            self.set_fate(0, Fate::Lost);
+            self.set_status(0, Status::Lost);
         }
     }
 
@@ -301,35 +303,37 @@ impl Scoreboard {
         let reneged = self
             .records
             .front()
-            .is_some_and(|first| first.fate == Fate::Sacked);
-        self.change(Fate::Lost, |record| reneged || record.fate != Fate::Sacked);
+            .is_some_and(|first| first.status == Status::Sacked);
+        self.change(Status::Lost, |record| {
+            reneged || record.status != Status::Sacked
+        });
         self.resends = Lazy::default();
     }
 
     /// Marks what cannot have passed a path that takes `size` bytes in a segment.
     pub fn lose_larger_than(&mut self, size: u32) {
-        self.change(Fate::Lost, |record| {
-            record.fate == Fate::InFlight && record.payload().min(record.size.into()) > size
+        self.change(Status::Lost, |record| {
+            record.status == Status::InFlight && record.payload().min(record.size.into()) > size
         });
     }
 
-    /// Takes back the verdict on what has not been sent again yet.
-    pub fn acquit(&mut self) {
-        self.change(Fate::InFlight, |record| {
-            record.fate == Fate::Lost && !record.resent
+    /// Clears the lost mark of each record that has not been retransmitted yet.
+    pub fn unmark_lost(&mut self) {
+        self.change(Status::InFlight, |record| {
+            record.status == Status::Lost && !record.resent
         });
     }
 
-    fn change(&mut self, fate: Fate, chosen: impl Fn(&Record) -> bool) {
+    fn change(&mut self, status: Status, chosen: impl Fn(&Record) -> bool) {
         for index in 0..self.records.len() {
             if chosen(&self.records[index]) {
-                self.set_fate(index, fate);
+                self.set_status(index, status);
             }
         }
     }
 
     /// For imported records, whose times of sending are unknown: they must give no RTT sample.
-    pub fn distrust_times(&mut self) {
+    pub fn exclude_from_rtt(&mut self) {
         for record in &mut self.records {
             record.resent = true;
             self.resends.make().push_back((record.span, record.sent_at));
@@ -337,7 +341,7 @@ impl Scoreboard {
     }
 
     /// An empty one that need not allocate for a few frames.
-    pub fn stocked() -> Self {
+    pub fn preallocated() -> Self {
         Self {
             records: VecDeque::with_capacity(FEW_RECORDS),
             ..Self::default()

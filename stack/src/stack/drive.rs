@@ -180,9 +180,9 @@ impl Stack {
         for index in unreachable {
             self.settle(now, index);
         }
-        for remnant in self.time_wait.iter_mut() {
-            if let PathUpdate::Use(path) = update(&remnant.key.flow(), &remnant.path) {
-                remnant.path = path;
+        for time_wait in self.time_wait.iter_mut() {
+            if let PathUpdate::Use(path) = update(&time_wait.key.flow(), &time_wait.path) {
+                time_wait.path = path;
             }
         }
     }

@@ -64,7 +64,7 @@ impl Stack {
         };
         let hash = self.hasher.hash(&segment.key);
         let Some(index) = self.find(hash, &segment.key) else {
-            return self.on_stranger(now, hash, &segment, frame);
+            return self.on_unmatched(now, hash, &segment, frame);
         };
         self.on_unpredicted(now, index, &segment);
         Verdict::Taken
@@ -95,15 +95,21 @@ impl Stack {
     }
 
     #[inline(never)]
-    fn on_stranger(&mut self, now: Instant, hash: u32, segment: &Segment, frame: &[u8]) -> Verdict {
+    fn on_unmatched(
+        &mut self,
+        now: Instant,
+        hash: u32,
+        segment: &Segment,
+        frame: &[u8],
+    ) -> Verdict {
         if !segment.has_possible_ends() {
             return self.reject(Malformed::Address);
         }
         let key = &segment.key;
-        if let Some(remnant) = self.time_wait.get_mut(hash, key) {
-            let reaction = remnant.react(now, segment);
+        if let Some(time_wait) = self.time_wait.get_mut(hash, key) {
+            let reaction = time_wait.react(now, segment);
             if matches!(reaction, Reaction::Acknowledge | Reaction::Restart) {
-                self.shared.answer(remnant.ack(now));
+                self.shared.answer(time_wait.ack(now));
             }
             match reaction {
                 Reaction::Restart => self.time_wait.restart(now, hash, key),

@@ -1,7 +1,7 @@
 //! Keeping the tables in step with each connection's state and owner.
 
 use super::Stack;
-use crate::connection::{Connection, Owner, Seed, Settings};
+use crate::connection::{Connection, Owner, Parameters, Settings};
 use crate::key::Key;
 use crate::secret::Origin;
 use crate::{Instant, Path, State};
@@ -11,7 +11,7 @@ impl Stack {
         self.connections.len() >= self.shared.limits.connections.min(u32::MAX as usize)
     }
 
-    /// Makes a connection that frames do not find yet.
+    /// Makes a connection that is not in the flow table yet.
     pub(super) fn create(
         &mut self,
         now: Instant,
@@ -22,7 +22,7 @@ impl Stack {
     ) -> u32 {
         let entry = self.connections.vacant_entry();
         let index = entry.key() as u32;
-        let seed = Seed {
+        let parameters = Parameters {
             index,
             key,
             owner,
@@ -31,12 +31,12 @@ impl Stack {
             origin,
         };
         let board = self.shared.boards.pop().unwrap_or_default();
-        entry.insert(Connection::new(&self.shared, now, seed, board));
+        entry.insert(Connection::new(&self.shared, now, parameters, board));
         self.count(owner, 1);
         index
     }
 
-    pub(super) fn publish(&mut self, hash: u32, index: u32) {
+    pub(super) fn insert_hash(&mut self, hash: u32, index: u32) {
         self.connections[index as usize].hashed = true;
         self.table.insert(hash, index);
     }
@@ -55,7 +55,7 @@ impl Stack {
         *total = total.wrapping_add_signed(change);
     }
 
-    pub(super) fn hand_to(&mut self, index: u32, owner: Owner) {
+    pub(super) fn set_owner(&mut self, index: u32, owner: Owner) {
         let old = std::mem::replace(&mut self.connections[index as usize].owner, owner);
         self.count(old, -1);
         self.count(owner, 1);
@@ -70,7 +70,7 @@ impl Stack {
             (State::Closed, Owner::Program | Owner::Queued) => self.withdraw(index),
             (State::Closed, _) => self.remove(index),
             (State::FinWait2, Owner::Draining) => {
-                self.hand_to(index, Owner::Drained);
+                self.set_owner(index, Owner::Drained);
                 self.connections[index as usize].await_fin(&mut self.shared, now);
             }
             (state, Owner::HalfOpen(listener)) if !state.is_connecting() => {
@@ -89,7 +89,7 @@ impl Stack {
         Some(hash)
     }
 
-    /// Frames no longer find it. One that was never accepted has no release to report yet.
+    /// Takes it out of the flow table. One that was never accepted has no release to report yet.
     fn withdraw(&mut self, index: u32) {
         if self.unhash(index).is_some() {
             let connection = &self.connections[index as usize];
@@ -110,11 +110,11 @@ impl Stack {
 
     fn enter_time_wait(&mut self, now: Instant, index: u32) {
         let connection = &mut self.connections[index as usize];
-        let remnant = connection.remnant(&mut self.shared, now);
+        let time_wait = connection.time_wait_state(&mut self.shared, now);
         connection.end(&mut self.shared, None);
         let orphan = connection.is_orphan();
         if let Some(hash) = self.unhash(index) {
-            self.time_wait.insert(now, hash, remnant);
+            self.time_wait.insert(now, hash, time_wait);
         }
         if self.time_wait.len() > self.shared.limits.time_wait {
             self.shared.counters.time_wait_overflows += 1;
@@ -126,7 +126,7 @@ impl Stack {
     }
 
     pub(super) fn end_oldest_time_wait(&mut self) {
-        if let Some(key) = self.time_wait.oldest().map(|remnant| remnant.key) {
+        if let Some(key) = self.time_wait.oldest().map(|time_wait| time_wait.key) {
             self.end_time_wait(self.hasher.hash(&key), &key);
         }
     }
@@ -140,11 +140,11 @@ impl Stack {
     /// The numbers for a new connection, which takes the flow over if it is in TIME_WAIT.
     pub(super) fn claim_flow(&mut self, now: Instant, hash: u32, key: &Key) -> Origin {
         let fresh = self.secret.origin(now, key);
-        let Some(remnant) = self.time_wait.remove(hash, key) else {
+        let Some(time_wait) = self.time_wait.remove(hash, key) else {
             return fresh;
         };
         self.shared.counters.time_wait_reuses += 1;
         self.released.push_back(key.flow());
-        remnant.successor(now, fresh)
+        time_wait.successor(now, fresh)
     }
 }

@@ -17,7 +17,7 @@ pub struct Listener {
     pub stopped: bool,
     /// It is in `Stack::acceptable`.
     pub announced: bool,
-    /// Until then, an ACK may return a cookie. At other times nobody can guess one.
+    /// ACKs are checked for a cookie only until then, so at other times a guess cannot succeed.
     pub cookies_until: Instant,
 }
 
@@ -102,7 +102,7 @@ impl Stack {
     }
 
     pub(super) fn enqueue(&mut self, now: Instant, id: u32, index: u32) {
-        self.hand_to(index, Owner::Queued);
+        self.set_owner(index, Owner::Queued);
         self.shared.counters.passive_opens += 1;
         let listener = &mut self.listeners[id as usize];
         listener.queue.push_back((index, now));

@@ -22,10 +22,10 @@ use crate::table::Table;
 use crate::time_wait::TimeWait;
 use crate::{Config, Counters, Flow, Instant, State};
 
-/// The most connections that [`Stack::reserve`] stocks queue entries and the like for.
+/// The most connections that [`Stack::reserve`] allocates queue entries and the like for.
 const MAX_BUSY: usize = 4096;
 /// The most pages that [`Stack::reserve`] touches: 4 MiB.
-const MAX_STOCKED_PAGES: usize = 1024;
+const MAX_PREALLOCATED_PAGES: usize = 1024;
 
 /// Any number of TCP connections and listeners behind one Ethernet address.
 ///
@@ -44,7 +44,7 @@ pub struct Stack {
     shared: Shared,
     connections: Slab<Connection>,
     table: Table,
-    /// The connection that the last frame was for, probably.
+    /// A hint: the connection that the last frame was for.
     latest: usize,
     hasher: TableHasher,
     secret: Secret,
@@ -85,7 +85,7 @@ impl Stack {
         }
     }
 
-    /// Stocks and touches the memory for this many more connections and their first buffers.
+    /// Allocates and touches the memory for this many more connections and their first buffers.
     pub fn reserve(&mut self, connections: usize) {
         let shared = &mut self.shared;
         let count = connections.min(shared.limits.connections);
@@ -103,10 +103,10 @@ impl Stack {
         let count = count.min(MAX_BUSY);
         shared
             .boards
-            .resize_with(count.max(shared.boards.len()), Scoreboard::stocked);
+            .resize_with(count.max(shared.boards.len()), Scoreboard::preallocated);
         shared
             .pool
-            .stock(count.saturating_mul(2).min(MAX_STOCKED_PAGES));
+            .preallocate(count.saturating_mul(2).min(MAX_PREALLOCATED_PAGES));
         shared.transmit.reserve(count);
         shared.ready.reserve(count);
         shared.held.reserve(count);
@@ -125,7 +125,7 @@ impl Stack {
         let waiting = self
             .time_wait
             .iter()
-            .map(|remnant| (remnant.key.flow(), State::TimeWait));
+            .map(|time_wait| (time_wait.key.flow(), State::TimeWait));
         live.map(|connection| (connection.flow(), connection.state))
             .chain(waiting)
     }

@@ -88,7 +88,7 @@ impl Stack {
         };
         let options = self.listeners[id as usize].options;
         let index = self.create(now, (key, origin), Owner::HalfOpen(id), path, &options);
-        self.publish(hash, index);
+        self.insert_hash(hash, index);
         let connection = &mut self.connections[index as usize];
         let Request::Cookie(offer) = request else {
             return connection.answer(&mut self.shared, now, &segment);

@@ -49,7 +49,7 @@ impl Stack {
         }
         let origin = self.claim_flow(now, hash, &key);
         let index = self.create(now, (key, origin), Owner::Program, path, &options.into());
-        self.publish(hash, index);
+        self.insert_hash(hash, index);
         self.connections[index as usize].connect(&mut self.shared, now);
         self.shared.counters.active_opens += 1;
         Ok(ConnectionId(index))

@@ -46,7 +46,7 @@ impl Stack {
         }
         if live {
             self.end_time_wait(hash, &key);
-            self.publish(hash, index);
+            self.insert_hash(hash, index);
         } else {
             self.released.push_back(key.flow());
         }

@@ -86,7 +86,7 @@ impl ShortSum {
 mod tests {
     use super::*;
 
-    fn by_the_book(bytes: &[u8]) -> [u8; 2] {
+    fn reference_checksum(bytes: &[u8]) -> [u8; 2] {
         let words = bytes
             .chunks(2)
             .map(|pair| u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)]));
@@ -100,12 +100,19 @@ mod tests {
             let bytes: Vec<u8> = (0..len)
                 .map(|_| random.u8(..) | if len % 3 == 0 { 0xff } else { 0 })
                 .collect();
-            assert_eq!(Sum::of(&bytes).finished(), by_the_book(&bytes), "{len}");
+            assert_eq!(
+                Sum::of(&bytes).finished(),
+                reference_checksum(&bytes),
+                "{len}"
+            );
 
             let (mut copy, cut) = (vec![0; len], random.usize(..=len));
             let sum = Sum::default().copy(0, &mut copy[..cut], &bytes[..cut]);
             let sum = sum.copy(cut, &mut copy[cut..], &bytes[cut..]);
-            assert_eq!((sum.finished(), &copy), (by_the_book(&bytes), &bytes));
+            assert_eq!(
+                (sum.finished(), &copy),
+                (reference_checksum(&bytes), &bytes)
+            );
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::sequence::Seq;
 use crate::{Failure, Icmp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Complaint {
+pub enum IcmpError {
     TooBig { mtu: u32 },
     Undeliverable(Failure),
 }
@@ -15,13 +15,13 @@ pub enum Complaint {
 pub struct Report {
     pub key: Key,
     pub seq: Seq,
-    pub complaint: Complaint,
+    pub error: IcmpError,
 }
 
 impl Report {
     pub fn parse(icmp: Icmp) -> Option<Self> {
         let (header, quote) = icmp.message.split_first_chunk::<8>()?;
-        let (complaint, local, remote, tcp);
+        let (error, local, remote, tcp);
         if icmp.v6 {
             let (ip, rest) = quote.split_first_chunk::<40>()?;
             local = Address::v6(field::<8, 16, 40>(ip));
@@ -29,7 +29,7 @@ impl Report {
             if ip[0] >> 4 != 6 || ip[6] != TCP || !local.is_v6() {
                 return None;
             }
-            (complaint, tcp) = (v6_complaint(header)?, rest);
+            (error, tcp) = (v6_error(header)?, rest);
         } else {
             let ip = quote.first_chunk::<20>()?;
             let offset = u16::from_be_bytes(field::<6, 2, 20>(ip)) & 0x1fff;
@@ -38,7 +38,7 @@ impl Report {
             }
             local = Address::v4(field::<12, 4, 20>(ip));
             remote = Address::v4(field::<16, 4, 20>(ip));
-            complaint = v4_complaint(header)?;
+            error = v4_error(header)?;
             tcp = quote.get(usize::from(ip[0] & 0xf) * 4..)?;
         }
         let tcp = tcp.first_chunk::<8>()?;
@@ -50,17 +50,17 @@ impl Report {
                 ports,
             },
             seq: Seq(u32::from_be_bytes(field::<4, 4, 8>(tcp))),
-            complaint,
+            error,
         })
     }
 }
 
 /// By type and code (RFC 792, RFC 1812), with the errors that Linux reports.
-fn v4_complaint(header: &[u8; 8]) -> Option<Complaint> {
-    Some(Complaint::Undeliverable(match (header[0], header[1]) {
+fn v4_error(header: &[u8; 8]) -> Option<IcmpError> {
+    Some(IcmpError::Undeliverable(match (header[0], header[1]) {
         (3, 4) => {
             let mtu = u16::from_be_bytes(field::<6, 2, 8>(header)).into();
-            return Some(Complaint::TooBig { mtu });
+            return Some(IcmpError::TooBig { mtu });
         }
         (3, 0 | 6 | 9 | 11) => Failure::NetworkUnreachable,
         (3, 1 | 10 | 12..=15) | (11, 0) => Failure::HostUnreachable,
@@ -75,11 +75,11 @@ fn v4_complaint(header: &[u8; 8]) -> Option<Complaint> {
 }
 
 /// By type and code (RFC 4443).
-fn v6_complaint(header: &[u8; 8]) -> Option<Complaint> {
-    Some(Complaint::Undeliverable(match (header[0], header[1]) {
+fn v6_error(header: &[u8; 8]) -> Option<IcmpError> {
+    Some(IcmpError::Undeliverable(match (header[0], header[1]) {
         (2, _) => {
             let mtu = u32::from_be_bytes(field::<4, 4, 8>(header));
-            return Some(Complaint::TooBig { mtu });
+            return Some(IcmpError::TooBig { mtu });
         }
         (1, 0) => Failure::NetworkUnreachable,
         (1, 1 | 5 | 6) => Failure::Prohibited,
@@ -118,8 +118,8 @@ mod tests {
             "198.51.100.1:1000 -> 198.51.100.2:80"
         );
         assert_eq!(
-            (report.seq, report.complaint),
-            (Seq(9), Complaint::TooBig { mtu: 1280 })
+            (report.seq, report.error),
+            (Seq(9), IcmpError::TooBig { mtu: 1280 })
         );
     }
 

@@ -11,7 +11,7 @@ mod template;
 mod vector;
 
 pub use checksum::Sum;
-pub use icmp::{Complaint, Report};
+pub use icmp::{IcmpError, Report};
 pub use options::{Offer, OptionBytes, TIMESTAMP_LEN, Timestamp};
 pub use plain::Plain;
 pub use reply::Reply;

@@ -1,4 +1,4 @@
-//! Segments that no connection stands behind: resets, cookies and the ACKs of TIME_WAIT.
+//! Segments sent without a connection: resets, cookies and the ACKs of TIME_WAIT.
 
 use super::{HEADROOM, Header, OptionBytes, Route, Sum, Template};
 use crate::key::Key;

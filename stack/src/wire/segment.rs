@@ -75,7 +75,7 @@ impl<'a> Segment<'a> {
         })
     }
 
-    /// Whether a connection could have these ends. Only worth asking if none has.
+    /// Whether a connection could have these addresses and ports. Checked only if none matched.
     pub fn has_possible_ends(&self) -> bool {
         let is_host = |address: Address| {
             let ip = address.ip();

@@ -115,7 +115,7 @@ impl Template {
         let header_len = options_offset + options.len();
         let tcp_len = (header_len - tcp_offset + payload_len) as u16;
         let ecn = if header.ecn_capable { ECN_CAPABLE } else { 0 };
-        // In whole vectors where that is less work.
+        // Copy in whole SIMD vectors where that is less work.
         let prepared = if TCP_OFFSET == 54 { 58 } else { 48 };
         frame[..prepared].copy_from_slice(&self.bytes[..prepared]);
         let ip = &mut frame[ETHERNET..];

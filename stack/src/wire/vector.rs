@@ -4,7 +4,7 @@
 //! Each returns the sum of little-endian 32-bit words, the last one padded with zeros.
 
 const BLOCK: usize = 32;
-/// Below this, choosing a version costs more than it saves.
+/// Below this many bytes, testing for AVX2 costs more than using it saves.
 #[cfg(target_arch = "x86_64")]
 const WORTH_CHOOSING: usize = 128;
 
