@@ -21,9 +21,9 @@ use warmwire_ring::descriptor::Descriptor;
 use crate::network::netlink::{Channel, Request};
 use packet::Packet;
 
-/// How long an answer about an address is believed, and how many are remembered.
-const MEMORY: Duration = Duration::from_millis(20);
-const REMEMBERED: usize = 256;
+/// How long the kernel's answer about an address is cached, and how many are.
+const CACHE_LIFETIME: Duration = Duration::from_millis(20);
+const CACHE_ENTRIES: usize = 256;
 
 pub struct Forwarder {
     /// [`raw`] sockets for IPv4 and IPv6, as far as we have them.
@@ -68,7 +68,7 @@ impl Forwarder {
     }
 }
 
-/// What the kernel's routes make of addresses.
+/// Asks the kernel for the type of an address: local, unicast, broadcast and so on.
 struct Routes {
     channel: Channel,
     known: FxHashMap<(IpAddr, u32), u8>,
@@ -86,7 +86,7 @@ impl Routes {
 
     /// An `RTN_*` value.
     fn kind(&mut self, address: IpAddr, interface: u32) -> io::Result<u8> {
-        if self.since.elapsed() > MEMORY || self.known.len() >= REMEMBERED {
+        if self.since.elapsed() > CACHE_LIFETIME || self.known.len() >= CACHE_ENTRIES {
             self.known.clear();
             self.since = Instant::now();
         }

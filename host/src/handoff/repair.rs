@@ -23,7 +23,7 @@ const TCPOPT_TIMESTAMP: u32 = 8;
 #[derive(Clone, Copy)]
 pub enum Mode {
     On = 1,
-    /// Also makes the peer say what it has received, and what room it has.
+    /// Also sends a window probe, which the peer answers with its ACK and window.
     OffAndProbe = 0,
     Off = -1,
 }
@@ -33,7 +33,7 @@ pub enum Mode {
 pub enum Queue {
     None = 0,
     Receive = 1,
-    /// While this is chosen, whatever is due to be sent counts as sent.
+    /// While this is chosen, the kernel marks data and FINs as sent without sending them.
     Send = 2,
 }
 
@@ -73,7 +73,7 @@ impl Buffer {
 /// disconnects the socket.
 pub struct Repair<'a> {
     pub socket: BorrowedFd<'a>,
-    /// The flow as this socket spells it.
+    /// The flow in this socket's address family, so v4-mapped for IPv4 on an `AF_INET6` socket.
     local: SocketAddr,
     remote: SocketAddr,
     is_bound: bool,

@@ -24,26 +24,26 @@ const PAUSE: Timespec = Timespec {
 
 /// Until it is dropped, the socket receives only replayed segments. A retransmission that arrived
 /// before the receive queue was filled would be read twice.
-pub struct Shield<'a>(BorrowedFd<'a>);
+pub struct ReplayFilter<'a>(BorrowedFd<'a>);
 
-impl<'a> Shield<'a> {
-    pub fn raise(socket: BorrowedFd<'a>) -> Result<Self> {
+impl<'a> ReplayFilter<'a> {
+    pub fn attach(socket: BorrowedFd<'a>) -> Result<Self> {
         let urgent_pointer = statement(BPF_LD | BPF_H | BPF_ABS, 18);
         sockopt::attach_filter(
             socket,
             &[urgent_pointer, if_equal(MARK.into(), 0, 1), PASS, DROP],
         )?;
-        Ok(Shield(socket))
+        Ok(ReplayFilter(socket))
     }
 }
 
-impl Drop for Shield<'_> {
+impl Drop for ReplayFilter<'_> {
     fn drop(&mut self) {
         let _ = sockopt::set(self.0, libc::SOL_SOCKET, libc::SO_DETACH_FILTER, &0);
     }
 }
 
-/// Speaks for the peer. Without `CAP_NET_RAW` it is mute.
+/// Sends segments to our own kernel as if from the peer. Without `CAP_NET_RAW` it sends nothing.
 pub struct Replay<'a> {
     socket: BorrowedFd<'a>,
     snapshot: &'a Snapshot,
@@ -97,7 +97,7 @@ impl<'a> Replay<'a> {
         self.send(segment) && await_delivery(|| sockopt::tcp_state(socket) != before)
     }
 
-    /// Acknowledges all that the socket has sent, and waits until it knows.
+    /// Acknowledges all that the socket has sent, and waits until the socket has seen that.
     pub fn acknowledge(&mut self, segment: Segment<'_>) {
         const AT: usize = std::mem::offset_of!(libc::tcp_info, tcpi_unacked);
         let socket = self.socket;

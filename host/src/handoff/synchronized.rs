@@ -1,13 +1,14 @@
 //! Restoring a connection that knows both sequence numbers.
 //!
 //! First comes all that can fail, which sends nothing: the socket is established and filled behind
-//! a closed send window. Then it is led to its state and let go, which cannot be undone.
+//! a closed send window. Then replayed segments bring it to the snapshot's state, and it leaves
+//! repair mode, which cannot be undone.
 
 use rustix::net::{self, Shutdown};
 use warmwire_stack::{Failure, Fin, Snapshot, State};
 
 use super::repair::{Buffer, Mode, Queue, Repair, Window};
-use super::replay::{Replay, Shield, timestamp_option};
+use super::replay::{Replay, ReplayFilter, timestamp_option};
 use super::{RestoreError, Step};
 use crate::forward::segment::{ACK, FIN, RST, Segment};
 use crate::sockopt;
@@ -36,7 +37,7 @@ pub fn restore<'a>(
     replay: Replay<'a>,
     snapshot: &'a Snapshot,
 ) -> Result<(), RestoreError> {
-    let shield = Shield::raise(repair.socket).map_err(Step::Filter.failed())?;
+    let filter = ReplayFilter::attach(repair.socket).map_err(Step::Filter.failed())?;
     let una = snapshot.send_unacknowledged;
     let unacknowledged = match (snapshot.state, snapshot.fin) {
         (State::SynReceived, _) => una.wrapping_add(1),
@@ -58,13 +59,13 @@ pub fn restore<'a>(
     }
     if work.has_ended() {
         work.end();
-        drop(shield);
+        drop(filter);
         let _ = work.repair.switch(Mode::Off);
     } else {
         work.replay_fins();
         let _ = work.repair.set_window(work.window());
-        drop(shield);
-        work.let_go();
+        drop(filter);
+        work.leave_repair_mode();
     }
     work.repair.finish();
     Ok(())
@@ -122,7 +123,7 @@ impl Restoration<'_> {
             .set_window(closed)
             .map_err(Step::Repair.failed())?;
         if needs_round_trip(self.snapshot) {
-            self.teach_round_trip().map_err(Step::SendQueue.failed())?;
+            self.seed_round_trip().map_err(Step::SendQueue.failed())?;
         }
         if !self.has_ended() {
             self.fill_send_queue().map_err(Step::SendQueue.failed())?;
@@ -143,7 +144,7 @@ impl Restoration<'_> {
     /// With no round-trip time, the kernel waits three seconds before it repeats a lost segment. So
     /// it "sends" a byte from before the queue, and sees that acknowledged with an old timestamp.
     /// If the replay is lost, the peer drops the byte as a duplicate.
-    fn teach_round_trip(&mut self) -> rustix::io::Result<()> {
+    fn seed_round_trip(&mut self) -> rustix::io::Result<()> {
         self.repair.choose(Queue::Send)?;
         self.repair.write(&[0])?;
         self.repair.choose(Queue::None)?;
@@ -272,10 +273,10 @@ impl Restoration<'_> {
         }
     }
 
-    fn let_go(&mut self) {
+    fn leave_repair_mode(&mut self) {
         let snapshot = self.snapshot;
         let is_waiting = !snapshot.unsent.is_empty() || snapshot.fin == Fin::Queued;
-        // The peer's latest acknowledgement or window may have come while nobody listened.
+        // The peer's latest acknowledgement or window may have been dropped during the hand-off.
         let needs_news = !snapshot.unacknowledged.is_empty() || snapshot.send_window == 0;
         let _ = self.repair.switch(if needs_news {
             Mode::OffAndProbe

@@ -301,7 +301,7 @@ fn addresses_of<'a>(links: impl Iterator<Item = &'a Link>) -> impl Iterator<Item
     })
 }
 
-/// Settles the queries that no table has a say in.
+/// Rejects the addresses that can be refused without looking at a routing table.
 fn check_addresses(query: &RouteQuery) -> Result<(), NoRoute> {
     match query.destination {
         to if to.is_loopback() || to.is_unspecified() => Err(NoRoute::Local),

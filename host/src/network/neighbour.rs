@@ -84,7 +84,7 @@ impl Neighbours {
             Some(Entry { pinned: true, .. }) => return Ok(()),
             _ => {}
         }
-        // Our copy may be behind, and must not cost the administrator a permanent entry.
+        // Our copy may be behind, and this request must not overwrite a permanent entry.
         let current = kernel.ask(request(libc::RTM_GETNEIGH, 0, 0, key), parse);
         if current.iter().flatten().any(|(_, entry)| entry.pinned) {
             return Ok(());

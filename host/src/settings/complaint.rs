@@ -81,7 +81,7 @@ pub(crate) fn excerpt(text: &OsStr) -> String {
     excerpt
 }
 
-/// The setting that is a few slips away from `name`, or that has words more or fewer at its end.
+/// The setting that is a few typos away from `name`, or that has words more or fewer at its end.
 fn nearest(name: &str) -> Option<&'static str> {
     let typed = name.get(PREFIX.len()..)?.to_ascii_uppercase();
     let candidates = TABLE.iter().filter_map(|setting| {

@@ -130,7 +130,7 @@ impl Reading {
             self.settings.application_id = Some(id.to_string_lossy().into());
         }
         if let Some((name, text)) = variables.theirs(libvma::OFFLOADED_SOCKETS) {
-            // A slip must not widen the offload.
+            // A mistyped value must not cause more to be offloaded than was meant.
             self.settings.offloaded_sockets =
                 value::word(value::SWITCH, text).unwrap_or_else(|| {
                     self.complaints

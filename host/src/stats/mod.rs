@@ -2,7 +2,7 @@
 //!
 //! The process holds a *segment*, which is a file in memory, and a *doorbell*, which is a pipe.
 //! Both are reached only through `/proc/PID/fd`, so the kernel limits them to the owner and root,
-//! and they vanish with the process. Nothing is written until somebody rings.
+//! and they vanish with the process. Nothing is written until a reader writes to the doorbell.
 
 mod capture;
 mod histogram;

@@ -37,10 +37,10 @@ pub enum ObserveError {
         "its statistics have format {0}, and this command reads format {VERSION}; use the command that came with its library"
     )]
     Version(u64),
-    /// It makes no sense.
+    /// The segment's contents are invalid.
     #[error("its statistics segment is damaged: {0}")]
     Damaged(&'static str),
-    /// Nobody came to the door.
+    /// It wrote no report in time.
     #[error("it does not answer; is it stopped?")]
     Silent,
     /// It has no frames to capture.
@@ -122,8 +122,8 @@ impl Observer {
         })
     }
 
-    /// Rings, and waits for a report that was begun after that.
-    pub fn report(&self, patience: Duration) -> Result<Report, ObserveError> {
+    /// Writes to the doorbell, and waits for a report that was begun after that.
+    pub fn report(&self, timeout: Duration) -> Result<Report, ObserveError> {
         let Some(doorbell) = &self.doorbell else {
             return self
                 .read(0)?
@@ -135,7 +135,7 @@ impl Observer {
             Err(error) => return Err(error.into()),
         }
         let start = Instant::now();
-        while start.elapsed() < patience {
+        while start.elapsed() < timeout {
             if let Some(report) = self.read(wanted)? {
                 return Ok(report);
             }
@@ -151,7 +151,7 @@ impl Observer {
     pub fn capture(
         &self,
         snap_length: u32,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<CaptureReader, ObserveError> {
         if self.doorbell.is_none() {
             return Err(ObserveError::NotOffloading);
@@ -159,13 +159,13 @@ impl Observer {
         // The process takes the lock for a moment when it looks for a capture.
         let start = Instant::now();
         while fs::flock(&self.segment, FlockOperation::NonBlockingLockExclusive).is_err() {
-            if start.elapsed() > patience {
+            if start.elapsed() > timeout {
                 return Err(ObserveError::Busy);
             }
             sleep(POLL_INTERVAL);
         }
         let reader = CaptureReader::new(Mapping::new(&self.segment)?, snap_length);
-        self.report(patience)?;
+        self.report(timeout)?;
         Ok(reader)
     }
 

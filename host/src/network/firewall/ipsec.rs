@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::io::{Errno, Result};
 use rustix::net::netlink::XFRM;
 
-use super::{Filtering, Knowledge, Verdicts};
+use super::{Filtering, Reading, Verdicts};
 use crate::network::netlink::{Channel, Message, Request, Subscription, Value};
 
 // From linux/xfrm.h.
@@ -32,14 +32,14 @@ const ACTION: usize = 161;
 pub struct Ipsec {
     /// `None` without the privilege to subscribe, or without IPsec.
     sockets: Option<(Channel, Subscription)>,
-    pub knowledge: Knowledge,
+    pub last_read: Reading,
 }
 
 impl Ipsec {
     pub fn open(parent: Option<&Ipsec>) -> Result<Ipsec> {
         let mut ipsec = Ipsec {
             sockets: None,
-            knowledge: Knowledge::default(),
+            last_read: Reading::default(),
         };
         match Subscription::open(Some(XFRM), &[XFRMNLGRP_POLICY, XFRMNLGRP_EXPIRE]) {
             Ok(notifications) => {
@@ -47,8 +47,8 @@ impl Ipsec {
                 ipsec.read();
             }
             Err(Errno::PROTONOSUPPORT | Errno::PERM | Errno::ACCESS) => {
-                ipsec.knowledge = parent
-                    .map(|parent| parent.knowledge.clone())
+                ipsec.last_read = parent
+                    .map(|parent| parent.last_read.clone())
                     .unwrap_or_default();
             }
             Err(error) => return Err(error),
@@ -66,7 +66,7 @@ impl Ipsec {
         let Some((_, notifications)) = &mut self.sockets else {
             return;
         };
-        let mut changed = self.knowledge.read_again;
+        let mut changed = self.last_read.read_again;
         // Keys expire in the same group as policies.
         let drained = notifications.drain(|message| changed |= message.kind != XFRM_MSG_EXPIRE);
         if changed || drained.is_err() {
@@ -76,7 +76,7 @@ impl Ipsec {
 
     fn read(&mut self) {
         if let Some((kernel, _)) = &mut self.sockets {
-            self.knowledge.learn("the IPsec policy", judge(kernel));
+            self.last_read.record("the IPsec policy", judge(kernel));
         }
     }
 }

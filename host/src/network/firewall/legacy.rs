@@ -39,7 +39,7 @@ const TARGET_DATA: usize = 32;
 const HOOK_NAMES: [&str; 5] = ["PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"];
 
 /// What differs between the families. The offsets are those of `struct ipt_entry` or `ip6t_entry`.
-struct Dialect {
+struct Layout {
     command: &'static str,
     names_path: &'static CStr,
     family: AddressFamily,
@@ -51,7 +51,7 @@ struct Dialect {
     target_offset: usize,
 }
 
-const IPV4: Dialect = Dialect {
+const IPV4: Layout = Layout {
     command: "iptables-legacy",
     names_path: c"/proc/thread-self/net/ip_tables_names",
     family: AddressFamily::INET,
@@ -62,7 +62,7 @@ const IPV4: Dialect = Dialect {
     target_offset: 88,
 };
 
-const IPV6: Dialect = Dialect {
+const IPV6: Layout = Layout {
     command: "ip6tables-legacy",
     names_path: c"/proc/thread-self/net/ip6_tables_names",
     family: AddressFamily::INET6,
@@ -75,7 +75,7 @@ const IPV6: Dialect = Dialect {
 
 /// The tables of one family.
 pub struct Legacy {
-    dialect: &'static Dialect,
+    layout: &'static Layout,
     /// Lists the tables in use. Asking about any other would make the kernel create it.
     names_file: Option<ProcFile>,
     socket: Option<Descriptor>,
@@ -87,7 +87,7 @@ pub struct Legacy {
 impl Legacy {
     pub fn open(ipv6: bool, parent: Option<&Legacy>) -> Legacy {
         let mut legacy = Legacy {
-            dialect: if ipv6 { &IPV6 } else { &IPV4 },
+            layout: if ipv6 { &IPV6 } else { &IPV4 },
             names_file: None,
             socket: None,
             names_read: parent
@@ -106,12 +106,12 @@ impl Legacy {
     pub fn refresh(&mut self) {
         // The file appears with the kernel module, and only root may open it.
         if self.names_file.is_none() {
-            self.names_file = ProcFile::open(self.dialect.names_path).ok();
+            self.names_file = ProcFile::open(self.layout.names_path).ok();
         }
         let Some(Ok(names)) = self.names_file.as_ref().map(ProcFile::read) else {
             return;
         };
-        let command = self.dialect.command;
+        let command = self.layout.command;
         match self.judge(&names) {
             Ok(verdict) => (self.verdict, self.names_read) = (verdict, names),
             Err(Errno::PERM) if names == self.names_read => {}
@@ -130,10 +130,10 @@ impl Legacy {
         {
             let socket = match &mut self.socket {
                 Some(socket) => socket,
-                none => none.insert(socket::open(self.dialect.family, SocketType::DGRAM, None)?),
+                none => none.insert(socket::open(self.layout.family, SocketType::DGRAM, None)?),
             };
-            if let Some(hook) = Table::read(self.dialect, socket, name)?.acting_hook()? {
-                let (command, table) = (self.dialect.command, name.escape_ascii());
+            if let Some(hook) = Table::read(self.layout, socket, name)?.acting_hook()? {
+                let (command, table) = (self.layout.command, name.escape_ascii());
                 let reason = format!("{command} filters or alters TCP in {hook} of table {table}");
                 return Ok(Some(Filtering(reason)));
             }
@@ -144,25 +144,25 @@ impl Legacy {
 
 /// A table is an array of entries. A chain is known by the offset of its first one.
 struct Table {
-    dialect: &'static Dialect,
+    layout: &'static Layout,
     info: [u8; INFO_LEN],
     answer: Vec<u8>,
 }
 
 impl Table {
-    fn read(dialect: &'static Dialect, socket: &Descriptor, name: &[u8]) -> Result<Table> {
+    fn read(layout: &'static Layout, socket: &Descriptor, name: &[u8]) -> Result<Table> {
         let mut info = [0; INFO_LEN];
         info[..NAME_LEN - 1]
             .iter_mut()
             .zip(name)
             .for_each(|(to, from)| *to = *from);
-        socket::query_option(socket, dialect.level, SO_GET_INFO, &mut info)?;
+        socket::query_option(socket, layout.level, SO_GET_INFO, &mut info)?;
         let size = Value(&info).u32_at(INFO_SIZE).ok_or(Errno::PROTO)?;
         let mut answer = [&info[..NAME_LEN], &size.to_ne_bytes()].concat();
         answer.resize(ENTRIES_START + size as usize, 0);
-        socket::query_option(socket, dialect.level, SO_GET_ENTRIES, &mut answer)?;
+        socket::query_option(socket, layout.level, SO_GET_ENTRIES, &mut answer)?;
         Ok(Table {
-            dialect,
+            layout,
             info,
             answer,
         })
@@ -192,14 +192,14 @@ impl Table {
             let entry = Value(self.answer.get(ENTRIES_START + offset..)?);
             let target = entry
                 .0
-                .get(entry.u16_at(self.dialect.target_offset)?.into()..)?;
+                .get(entry.u16_at(self.layout.target_offset)?.into()..)?;
             let len = entry
-                .u16_at(self.dialect.target_offset + 2)
+                .u16_at(self.layout.target_offset + 2)
                 .filter(|&len| len != 0)?;
             let next = offset + usize::from(len);
             effects.push(match Value(target.get(TARGET_NAME..)?).name() {
                 b"ERROR" => return Some(effects),
-                _ if self.dialect.excludes_us(entry)? => Effect::Harmless,
+                _ if self.layout.excludes_us(entry)? => Effect::Harmless,
                 b"" => match Value(target).u32_at(TARGET_DATA)? as i32 {
                     VERDICT_ACCEPT | VERDICT_RETURN => Effect::Harmless,
                     // A rule without a target jumps to the next.
@@ -218,7 +218,7 @@ impl Table {
     }
 }
 
-impl Dialect {
+impl Layout {
     /// Whether the entry is for loopback, or for a protocol other than TCP.
     fn excludes_us(&self, entry: Value<'_>) -> Option<bool> {
         let header = entry.0.get(..self.target_offset)?;

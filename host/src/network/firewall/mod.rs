@@ -42,17 +42,18 @@ type Verdicts = [Option<Filtering>; 2];
 
 /// What one of the kernel's subsystems last told us.
 #[derive(Clone, Default)]
-struct Knowledge {
+struct Reading {
     verdicts: Verdicts,
     /// The verdicts come, or once came, from reading the rules.
     was_read: bool,
-    /// The last read failed for a passing reason, or what it found can end unannounced.
+    /// The last read failed for a transient reason, or found a table that can vanish with no
+    /// notification.
     read_again: bool,
 }
 
-impl Knowledge {
-    /// Takes the outcome of a read. What cannot be read may hold anything, so it counts.
-    fn learn(&mut self, subject: &str, reading: Result<Verdicts>) {
+impl Reading {
+    /// Takes the outcome of a read. Unreadable rules could do anything, so they count as filtering.
+    fn record(&mut self, subject: &str, reading: Result<Verdicts>) {
         self.read_again = reading.as_ref().is_err_and(|&error| error != Errno::PERM);
         self.was_read |= reading.is_ok();
         self.verdicts = reading.unwrap_or_else(|error| {
@@ -77,9 +78,9 @@ impl Firewall {
         let nftables = Nftables::open(parent.map(|parent| &parent.nftables))?;
         let legacy = [false, true]
             .map(|ipv6| Legacy::open(ipv6, parent.map(|parent| &parent.legacy[usize::from(ipv6)])));
-        // Rules that the parent found harmless may be what has the kernel tracking.
+        // Connection tracking may be on only because of rules that the parent found harmless.
         let explained = nftables.has_tables || legacy.iter().any(Legacy::has_read_tables);
-        let tracked_connections = (nftables.is_blind() && !explained)
+        let tracked_connections = (nftables.is_unsubscribed() && !explained)
             .then(|| ProcFile::open(c"/proc/sys/net/netfilter/nf_conntrack_count").ok())
             .flatten();
         let mut firewall = Firewall {
@@ -120,14 +121,14 @@ impl Firewall {
 
     pub fn verdict(&self, ipv6: bool) -> Option<&Filtering> {
         let family = usize::from(ipv6);
-        (self.nftables.knowledge.verdicts[family].as_ref())
+        (self.nftables.last_read.verdicts[family].as_ref())
             .or(self.legacy[family].verdict.as_ref())
-            .or(self.ipsec.knowledge.verdicts[family].as_ref())
+            .or(self.ipsec.last_read.verdicts[family].as_ref())
             .or(self.tracking.as_ref())
     }
 
     pub fn was_read(&self) -> bool {
-        self.nftables.knowledge.was_read
+        self.nftables.last_read.was_read
     }
 
     /// The finding stays, since an idle moment says nothing about the rules.

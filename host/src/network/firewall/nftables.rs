@@ -7,8 +7,8 @@ use rustix::io::{Errno, Result};
 use rustix::net::netlink::NETFILTER;
 
 use super::chain::{FORWARD_HOOK, find_acting};
-use super::own_tables::{self, Sieve};
-use super::{Filtering, Knowledge, Verdicts, expression};
+use super::own_tables::{self, NotificationFilter};
+use super::{Filtering, Reading, Verdicts, expression};
 use crate::network::netlink::{Channel, Message, Request, Subscription, Value};
 
 // From linux/netfilter/nf_tables.h.
@@ -58,7 +58,7 @@ impl Table {
         own_tables::has_our_name(&self.name) && self.flags & NFT_TABLE_F_OWNER != 0
     }
 
-    /// It goes with its owner, and the kernel does not announce that.
+    /// It is deleted when its owner's socket closes, and the kernel sends no notification for that.
     fn may_vanish(&self) -> bool {
         self.flags & (NFT_TABLE_F_OWNER | NFT_TABLE_F_PERSIST) == NFT_TABLE_F_OWNER
     }
@@ -111,13 +111,13 @@ impl BaseChain {
 struct Sockets {
     kernel: Channel,
     notifications: Subscription,
-    sieve: Sieve,
+    filter: NotificationFilter,
 }
 
 pub struct Nftables {
     /// `None` without the privilege to subscribe, or without netfilter.
     sockets: Option<Sockets>,
-    pub knowledge: Knowledge,
+    pub last_read: Reading,
     /// There are tables other than ours, harmless or not.
     pub has_tables: bool,
 }
@@ -126,7 +126,7 @@ impl Nftables {
     pub fn open(parent: Option<&Nftables>) -> Result<Nftables> {
         let mut nftables = Nftables {
             sockets: None,
-            knowledge: Knowledge::default(),
+            last_read: Reading::default(),
             has_tables: false,
         };
         match Subscription::open(Some(NETFILTER), &[libc::NFNLGRP_NFTABLES as u32]) {
@@ -135,14 +135,14 @@ impl Nftables {
                 nftables.sockets = Some(Sockets {
                     kernel,
                     notifications,
-                    sieve: Sieve::default(),
+                    filter: NotificationFilter::default(),
                 });
                 nftables.read();
             }
-            Err(Errno::PROTONOSUPPORT) => nftables.knowledge.was_read = true,
+            Err(Errno::PROTONOSUPPORT) => nftables.last_read.was_read = true,
             Err(Errno::PERM | Errno::ACCESS) => {
                 if let Some(parent) = parent {
-                    nftables.knowledge = parent.knowledge.clone();
+                    nftables.last_read = parent.last_read.clone();
                     nftables.has_tables = parent.has_tables;
                 }
             }
@@ -152,7 +152,7 @@ impl Nftables {
     }
 
     /// No change to the rules would reach us.
-    pub fn is_blind(&self) -> bool {
+    pub fn is_unsubscribed(&self) -> bool {
         self.sockets.is_none()
     }
 
@@ -168,14 +168,14 @@ impl Nftables {
     pub fn refresh(&mut self) {
         let Some(Sockets {
             notifications,
-            sieve,
+            filter,
             ..
         }) = &mut self.sockets
         else {
             return;
         };
-        let mut changed = self.knowledge.read_again;
-        let drained = notifications.drain(|message| changed |= sieve.matters(message));
+        let mut changed = self.last_read.read_again;
+        let drained = notifications.drain(|message| changed |= filter.matters(message));
         if changed || drained.is_err() {
             self.read();
         }
@@ -185,20 +185,20 @@ impl Nftables {
         let Some(Sockets {
             kernel,
             notifications,
-            sieve,
+            filter,
         }) = &mut self.sockets
         else {
             return;
         };
         let mut may_vanish = false;
         let reading = foreign_tables(kernel).and_then(|tables| {
-            sieve.adjust(notifications.as_fd(), &tables);
+            filter.adjust(notifications.as_fd(), &tables);
             self.has_tables = !tables.is_empty();
             may_vanish = tables.iter().any(Table::may_vanish);
             judge(kernel, &tables)
         });
-        self.knowledge.learn("the nftables ruleset", reading);
-        self.knowledge.read_again |= may_vanish && self.knowledge.verdicts != Verdicts::default();
+        self.last_read.record("the nftables ruleset", reading);
+        self.last_read.read_again |= may_vanish && self.last_read.verdicts != Verdicts::default();
     }
 }
 

@@ -29,12 +29,12 @@ pub fn has_our_name(table: &[u8]) -> bool {
 
 /// Tells the notifications that could change a verdict from the rest.
 #[derive(Default)]
-pub struct Sieve {
-    /// Every table with a name like ours is ours, so the name alone tells.
+pub struct NotificationFilter {
+    /// No foreign table has a name like ours, so a notification can be skipped by its table's name.
     trusts_names: bool,
 }
 
-impl Sieve {
+impl NotificationFilter {
     /// Call it after listing the tables, and before reading their rules.
     pub fn adjust(&mut self, notifications: BorrowedFd<'_>, foreign: &[Table]) {
         let trusts_names = !foreign.iter().any(|table| has_our_name(&table.name));

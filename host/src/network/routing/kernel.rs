@@ -86,7 +86,8 @@ fn ask(kernel: &mut Channel, query: &RouteQuery) -> Result<Entry, NoRoute> {
             .pop()
             .map(|route| route.entry)
             .ok_or(NoRoute::Unknown),
-        // `INVAL` is a blackhole, `ACCESS` a prohibition, and `AGAIN` a throw with nowhere to land.
+        // `INVAL` is a blackhole, `ACCESS` a prohibition, and `AGAIN` a `throw` route with no later
+        // table.
         Err(
             Errno::NETUNREACH
             | Errno::HOSTUNREACH

@@ -125,7 +125,8 @@ impl Routing {
             let is_special = |entry: &Entry| {
                 entry.source_specific
                     || (entry.tos != 0 && query.dscp() != 0)
-                    // Whether a route that leads nowhere binds a bound socket depends on the family.
+                    // The families differ on whether a refusing route applies to a socket bound to
+                    // an interface.
                     || (query.interface.is_some() && entry.refuses())
             };
             if entries.iter().any(is_special) {

@@ -43,7 +43,7 @@ pub struct Entry {
     paths: Box<[(u32, IpAddr)]>,
 }
 
-/// A route and its place.
+/// A route, with its table and prefix.
 pub struct Parsed {
     table: u32,
     prefix: Prefix,
