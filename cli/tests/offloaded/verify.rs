@@ -309,6 +309,19 @@ fn a_stream_that_is_handed_off_midway_fails_the_proof() {
     report.expect_overall(false);
 }
 
+#[test]
+fn a_queue_error_shows_although_the_ring_recovers() {
+    let report = Verify::new(&["--backend", "verbs"])
+        .env("SOFTVERBS_FAULT", "qp_error:500")
+        .report();
+    report.expect(
+        "verbs client frame-sizes",
+        "failed",
+        "the client's card reported errors",
+    );
+    report.expect_overall(false);
+}
+
 /// On veth nobody checks the server's offloaded checksums, so the changed byte reaches the program,
 /// as when a card sends the wrong bytes under a valid checksum.
 #[test]

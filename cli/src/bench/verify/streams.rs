@@ -66,7 +66,7 @@ pub fn check(
             *verdict = skipped("the backend did not carry all of it");
             return verdicts;
         }
-        *verdict = pair.check_path_mtu().map(|()| sent).into();
+        *verdict = pair.check_repairs().map(|()| sent).into();
         if let Verdict::Failed(_) = verdict {
             return verdicts;
         }
@@ -211,7 +211,7 @@ impl<'a> Pair<'a> {
                 "the {side} had no other traffic, yet {counted}"
             );
             let [frames, again] =
-                ["sent_frames", "retransmits"].map(|name| self.counter(side, name));
+                ["ring.sent_frames", "tcp.retransmits"].map(|name| self.counter(side, name));
             proofs.push(format!(
                 "the {side}'s ring sent {frames} frames ({again} retransmits), {counted}"
             ));
@@ -219,11 +219,17 @@ impl<'a> Pair<'a> {
         Ok(proofs.join("; "))
     }
 
-    /// Our stack gets around a loss of long frames by sending shorter ones, which would hide it.
-    fn check_path_mtu(&self) -> anyhow::Result<()> {
+    /// The library restarts queues that failed, and sends shorter frames if long ones are lost. The
+    /// stream then arrives intact, so only the counters show these faults.
+    fn check_repairs(&self) -> anyhow::Result<()> {
         for &side in self.subject.sides() {
+            let restarts = self.counter(side, "ring.recoveries");
             ensure!(
-                self.counter(side, "mtu_reductions") == 0,
+                restarts == 0,
+                "the {side}'s card reported errors, and its queues were restarted {restarts} times"
+            );
+            ensure!(
+                self.counter(side, "tcp.mtu_reductions") == 0,
                 "the {side}'s long frames did not arrive, so it sent shorter ones; check the MTU of the path"
             );
         }
@@ -233,7 +239,7 @@ impl<'a> Pair<'a> {
     /// TCP repairs a frame with a bad checksum by sending it again, so only the counters show it.
     fn judge_checksums(&self, ring: &RingInfo) -> Verdict {
         for &side in self.subject.sides() {
-            if let bad @ 1.. = self.counter(side, "malformed") {
+            if let bad @ 1.. = self.counter(side, "tcp.malformed") {
                 return Verdict::Failed(format!(
                     "the {side}'s ring got {bad} frames with a bad checksum or header"
                 ));
@@ -263,7 +269,8 @@ impl<'a> Pair<'a> {
 
     /// The frames and bytes that the first offloaded host has sent.
     fn sent_by_ring(&self) -> [u64; 2] {
-        ["sent_frames", "sent_bytes"].map(|name| self.counter(self.subject.sides()[0], name))
+        ["ring.sent_frames", "ring.sent_bytes"]
+            .map(|name| self.counter(self.subject.sides()[0], name))
     }
 
     fn counter(&self, side: Side, name: &str) -> u64 {

@@ -37,7 +37,7 @@ pub struct KernelCounters {
 #[derive(Serialize, Deserialize)]
 pub struct Lane {
     pub backend: Backend,
-    /// The counters of its ring and of its stack.
+    /// The counters of its ring and of its stack, with names such as `ring.sent_frames` and `tcp.malformed`.
     pub counters: BTreeMap<String, u64>,
 }
 
@@ -69,7 +69,14 @@ pub fn inspect(connections: &[TcpStream]) -> anyhow::Result<Evidence> {
         reason: reason.or(report.warnings.last().cloned()),
         lane: lane.map(|lane| Lane {
             backend: lane.backend,
-            counters: lane.ring.iter().chain(&lane.tcp).cloned().collect(),
+            counters: [("ring", &lane.ring), ("tcp", &lane.tcp)]
+                .into_iter()
+                .flat_map(|(owner, counters)| {
+                    counters
+                        .iter()
+                        .map(move |(name, value)| (format!("{owner}.{name}"), *value))
+                })
+                .collect(),
         }),
     })
 }

@@ -72,7 +72,8 @@ impl Observer {
         let capabilities = self.opened.ring.capabilities();
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
         let files = maps.lines().filter_map(|line| line.rsplit('/').next());
-        let is_verbs = |name: &&str| name.contains("verbs") || name.starts_with("libmlx");
+        // libibverbs loads every provider that is installed, most as `libNAME-rdmav34.so`.
+        let is_verbs = |name: &&str| name.contains("verbs.so") || name.starts_with("libmlx5");
         RingInfo {
             mode: (capabilities.backend == Backend::Xdp).then(|| self.xdp_mode().into()),
             checksum_offload: capabilities.checksum,
