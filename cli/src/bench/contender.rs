@@ -14,7 +14,7 @@ pub struct Contender {
     /// `None` is the kernel.
     pub backend: Option<String>,
     pub profile: Option<String>,
-    /// It runs on the software verbs device, whose timings are a model.
+    /// It runs on the software verbs device or the model of a card, and so its timings are modelled.
     pub modelled: bool,
     /// The client has `WARMWIRE_PREWARM=off`.
     pub cold: bool,
@@ -54,9 +54,10 @@ pub fn line_up(arguments: &Arguments, workload: Workload) -> anyhow::Result<Vec<
     for backend in &arguments.backend {
         let verbs_library =
             environment::verbs_library(&arguments.libraries, &arguments.real, backend)?;
-        let modelled = verbs_library
-            .as_deref()
-            .is_some_and(environment::is_software_device);
+        let modelled = match &verbs_library {
+            Some(library) if environment::is_software_device(library) => true,
+            _ => environment::is_above_card_model() && ["verbs", "auto"].contains(&&**backend),
+        };
         let label = if modelled { " (modelled)" } else { "" };
         let stem = if backend == "auto" {
             "warmwire".into()

@@ -30,7 +30,7 @@ pub fn verbs_library(
         .verbs_library
         .clone()
         .or(inherited.map(PathBuf::from));
-    if named.is_some() || backend == "auto" || real.server.is_some() {
+    if named.is_some() || backend == "auto" || real.server.is_some() || is_above_card_model() {
         return Ok(named);
     }
     let library = crate::library::choose(libraries.library.as_deref())?;
@@ -40,6 +40,11 @@ pub fn verbs_library(
         "test hosts have no RDMA NIC, and {device:?} is missing: name it with --verbs-library"
     );
     Ok(Some(device))
+}
+
+/// Whether `scripts/with-connectx` stands in for the cards, below the system's own libibverbs.
+pub fn is_above_card_model() -> bool {
+    std::env::var_os("CONNECTX_MODEL").is_some()
 }
 
 pub fn is_software_device(verbs_library: &Path) -> bool {

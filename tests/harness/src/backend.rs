@@ -13,7 +13,7 @@ pub enum Backend {
     Kernel,
     /// `packet`.
     Packet,
-    /// `verbs`, on the software device.
+    /// `verbs`, on the software device, or on the model of a ConnectX where [that is present](crate::connectx).
     Verbs,
     /// `xdp` on a link with one queue.
     Xdp,
@@ -50,6 +50,7 @@ impl Backend {
             Self::Kernel => return command,
             Self::Packet => "packet",
             Self::Xdp | Self::XdpMultiqueue => "xdp",
+            Self::Verbs if crate::connectx::is_present() => "verbs",
             Self::Verbs => {
                 command.env("WARMWIRE_VERBS_LIBRARY", library("libsoftverbs.so"));
                 "verbs"

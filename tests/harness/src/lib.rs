@@ -20,6 +20,7 @@
 //! ```
 
 mod backend;
+pub mod connectx;
 mod counters;
 mod host;
 mod limit;

@@ -6,11 +6,19 @@
 //!
 //! The library runs under `LD_PRELOAD` hooks, so it makes its system calls without libc.
 
+#[allow(missing_docs, reason = "verbs.h documents them")]
 mod abi;
 mod context;
 mod controls;
 mod exports;
-mod kernel;
 mod nic;
-mod steering;
-mod wire;
+
+// The model of a ConnectX, in `tests/connectx`, is built on these too. They are no interface for others.
+#[doc(hidden)]
+pub mod kernel;
+#[doc(hidden)]
+pub mod steering;
+#[doc(hidden)]
+pub mod wire;
+#[doc(hidden)]
+pub use controls::Charges;

@@ -6,4 +6,4 @@ mod settings;
 
 pub use counts::{Counter, process_count, thread_count};
 pub use injection::FaultKind;
-pub use settings::{Oversize, Settings};
+pub use settings::{Charges, Oversize, Settings};

@@ -39,6 +39,7 @@ const VARIABLES: [(&str, &str); 11] = [
 
 /// How long the slow control-path calls take.
 #[derive(Default)]
+#[doc(hidden)]
 pub struct Charges {
     pub ring: Duration,
     pub first_rule: Duration,
@@ -47,7 +48,7 @@ pub struct Charges {
 
 impl Charges {
     /// What a user of libvma measured on a ConnectX-5.
-    const CONNECTX5: Charges = Charges {
+    pub const CONNECTX5: Charges = Charges {
         ring: Duration::from_millis(9),
         first_rule: Duration::from_millis(17),
         rule: Duration::from_micros(200),

@@ -80,6 +80,14 @@ impl Published {
     }
 }
 
+/// For a descriptor that no verbs struct shows.
+impl From<Descriptor> for Published {
+    fn from(descriptor: Descriptor) -> Published {
+        // SAFETY: the field is never freed.
+        unsafe { descriptor.publish(Box::leak(Box::new(0))) }
+    }
+}
+
 impl AsFd for Published {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: whoever rewrites the field stores an open duplicate.

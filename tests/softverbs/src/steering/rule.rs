@@ -9,7 +9,7 @@ use crate::wire::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, ETHER_TYPE_VLAN, TCP, UDP};
 
 const LOWEST_PRIORITY: u16 = 15;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Rule {
     pub pattern: Pattern,
     /// Lower wins.
