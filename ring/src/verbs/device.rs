@@ -8,7 +8,7 @@ use rustix::io::{Errno, Result};
 use super::abi::{self, Zeroed};
 use super::fork::Owner;
 use super::handle::{Handle, check};
-use super::library::Library;
+use super::library::{self, Library};
 use super::shield::Shield;
 
 /// What verbs.h reaches through the context, in inline functions.
@@ -37,6 +37,8 @@ pub struct Device {
     pub library: Library,
     pub operations: Operations,
     pub attributes: abi::DeviceAttrEx,
+    /// Set if the provider is libmlx5.
+    pub mlx5: Option<abi::InitObj>,
     pub owner: Owner,
     /// Readable when [`take_damage`](Self::take_damage) has an event to fetch.
     pub events: RawFd,
@@ -64,6 +66,7 @@ impl Device {
             library,
             operations,
             attributes,
+            mlx5: library::mlx5_init_obj(operations.post_send),
             owner,
             events,
         })

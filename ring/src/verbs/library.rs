@@ -82,6 +82,24 @@ impl Library {
     }
 }
 
+/// `mlx5dv_init_obj`, if the provider that has `post_send` is libmlx5.
+pub fn mlx5_init_obj(post_send: Post<SendWr>) -> Option<InitObj> {
+    // SAFETY: `dladdr` fills the struct with the name of a loaded object. libibverbs never unloads a
+    // provider, and the symbol is given the type that mlx5dv.h declares for it.
+    unsafe {
+        let mut provider: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(post_send as *const c_void, &mut provider) == 0 {
+            return None;
+        }
+        let handle = libc::dlopen(provider.dli_fname, libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        if handle.is_null() {
+            loader_error();
+            return None;
+        }
+        symbol(handle, "mlx5dv_init_obj\0").ok()
+    }
+}
+
 /// # Safety
 /// `name` must end with a NUL, and `F` be that function's pointer type.
 unsafe fn symbol<F>(handle: *mut c_void, name: &str) -> Result<F, Obstacle> {

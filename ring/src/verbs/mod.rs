@@ -10,6 +10,7 @@ mod flow;
 mod fork;
 mod handle;
 mod library;
+mod mlx5;
 mod plan;
 mod queues;
 mod receive;

@@ -9,13 +9,14 @@ use super::abi::{self, Zeroed};
 use super::device::{Damage, Operations};
 use super::domain::Domain;
 use super::handle::{Handle, check};
+use super::mlx5::{self, SendCursor};
 use crate::error::{Context, Obstacle};
 
 /// With its headers, such a request fills the 256 bytes that mlx5 writes straight to the NIC.
 /// Devices do not say how much they allow, so less is tried in turn.
 const INLINE_SIZES: [u32; 3] = [204, 64, 0];
 /// Ethernet, IPv6 and TCP with all its options.
-const LONGEST_HEADER: u16 = 14 + 40 + 60;
+pub const LONGEST_HEADER: u16 = 14 + 40 + 60;
 
 /// The fields are in the order of their destruction.
 pub struct Queues {
@@ -27,6 +28,8 @@ pub struct Queues {
     operations: Operations,
     /// The longest frame that may be sent inline.
     pub inline: usize,
+    /// Set if TSO requests need the care that [`mlx5`](super::mlx5) describes.
+    pub send_cursor: Option<SendCursor>,
 }
 
 impl Queues {
@@ -58,7 +61,13 @@ impl Queues {
             }
         }
         let (pair, inline) = outcome.context("cannot create a raw-packet queue pair")?;
+        let send_cursor = (plan.segmentation.and(device.mlx5))
+            // SAFETY: the function is from this device's provider, and the two are dropped together.
+            .map(|init_obj| unsafe { SendCursor::of(&pair, init_obj) })
+            .transpose()
+            .context("cannot inspect the send queue")?;
         Ok(Self {
+            send_cursor,
             pair,
             departures,
             arrivals,
@@ -151,7 +160,7 @@ fn create_pair(
     wish.cap = abi::QpCap {
         max_send_wr: plan.send_depth as u32,
         max_recv_wr: plan.slots as u32,
-        max_send_sge: 1,
+        max_send_sge: device.mlx5.map_or(1, |_| mlx5::PIECES as u32),
         max_recv_sge: 1,
         max_inline_data: inline,
     };

@@ -3,14 +3,16 @@
 //! Few requests ask for a completion. Each that does carries, as its id, the [`Progress`] that its
 //! completion proves.
 
+use std::ops::Range;
 use std::{ptr, slice};
 
 use super::abi::{self, Zeroed};
 use super::device::Damage;
-use super::queues::Queues;
+use super::mlx5::{self, SendCursor};
+use super::queues::{LONGEST_HEADER, Queues};
 use crate::{Counters, Outgoing, frame};
 
-/// Requests for each doorbell, at most.
+/// Requests for each doorbell, at most. No more than `segmented` has bits.
 const BATCH: usize = 32;
 /// One request in so many is signalled. Less than the shortest queue, or that could fill for good.
 const SIGNAL_EVERY: u32 = 32;
@@ -46,6 +48,37 @@ impl Progress {
 struct Request {
     work: abi::SendWr,
     part: abi::Sge,
+    /// Kept only for TSO.
+    tcp_offset: usize,
+}
+
+impl Request {
+    /// Takes the first segment off a TSO request, and posts it as an ordinary send. The remainder's headers are
+    /// put in `headers`, from where the provider copies them when the request is posted.
+    #[cold]
+    fn send_first_segment(&mut self, headers: &mut [u8], queues: &Queues) -> Result<(), Damage> {
+        let abi::Tso { hdr, hdr_sz, mss } = self.work.tso;
+        // The provider would refuse longer ones too.
+        let rest = headers.get_mut(..hdr_sz.into()).ok_or(Damage::QueuePair)?;
+        // SAFETY: they lie in the send buffer, and the device has not yet been told of them.
+        let first = unsafe { slice::from_raw_parts_mut(hdr.cast::<u8>().cast_mut(), rest.len()) };
+        mlx5::split_headers(first, rest, self.tcp_offset, (mss, self.part.length as u16));
+        self.work.tso.hdr = rest.as_ptr().cast();
+        self.part.addr += u64::from(mss);
+        self.part.length -= u32::from(mss);
+        let (half, whole) = (u32::from(hdr_sz / 2), u32::from(hdr_sz));
+        let pieces: [_; mlx5::PIECES] = [0..half, half..whole, whole..whole + u32::from(mss)];
+        let mut pieces = pieces.map(|piece| abi::Sge {
+            addr: hdr as u64 + u64::from(piece.start),
+            length: piece.end - piece.start,
+            ..self.part
+        });
+        let mut work = abi::SendWr::zeroed();
+        (work.opcode, work.send_flags) = (abi::WR_SEND, abi::SEND_IP_CSUM);
+        (work.sg_list, work.num_sge) = (pieces.as_mut_ptr(), pieces.len() as i32);
+        // SAFETY: the request stands alone, and its bytes are protected until the remainder completes.
+        unsafe { queues.post_sends(&mut work) }
+    }
 }
 
 pub struct Transmitter {
@@ -66,6 +99,8 @@ pub struct Transmitter {
     completed: Progress,
     /// How many of `batch` wait to be posted.
     waiting: usize,
+    /// A bit for each of those that is a TSO request.
+    segmented: u32,
     batch: Box<[Request; BATCH]>,
 }
 
@@ -84,16 +119,18 @@ impl Transmitter {
         let mut batch = Box::new(std::array::from_fn(|_| Request {
             work: abi::SendWr::zeroed(),
             part,
+            tcp_offset: 0,
         }));
         let mut following = ptr::null_mut();
-        for Request { work, part } in batch.iter_mut().rev() {
+        for Request { work, part, .. } in batch.iter_mut().rev() {
             (work.sg_list, work.num_sge, work.next) = (part, 1, following);
             following = work;
         }
         Self {
             buffer: domain.memory.at(0, plan.send_bytes),
             size: plan.send_bytes as u32,
-            depth: plan.send_depth as u32,
+            // One place stays free for the request that `send_first_segment` adds.
+            depth: plan.send_depth as u32 - 1,
             room: plan.largest_frame() as u32,
             longest: frame::ETHERNET_HEADER + plan.mtu,
             inline: queues.inline,
@@ -107,6 +144,7 @@ impl Transmitter {
             signalled: Progress::default(),
             completed: Progress::default(),
             waiting: 0,
+            segmented: 0,
             batch,
         }
     }
@@ -114,7 +152,7 @@ impl Transmitter {
     /// Forgets every request, which the device must no longer hold.
     pub fn clear(&mut self, queues: &Queues, counters: &mut Counters) {
         counters.send_drops += std::mem::take(&mut self.waiting) as u64;
-        self.head = self.committed.bytes;
+        (self.head, self.segmented) = (self.committed.bytes, 0);
         (self.signalled, self.completed) = (self.committed, self.committed);
         self.inline = queues.inline;
     }
@@ -150,14 +188,19 @@ impl Transmitter {
             return;
         }
         let start = self.start();
-        let Request { work, part } = &mut self.batch[self.waiting];
+        let Request {
+            work,
+            part,
+            tcp_offset,
+        } = &mut self.batch[self.waiting];
         self.waiting += 1;
         self.head = self.head.wrapping_add(frame::whole_lines(frame.len) as u32);
         self.committed.requests = self.committed.requests.wrapping_add(1);
         (work.opcode, work.send_flags) = (abi::WR_SEND, self.flags);
         (part.addr, part.length) = (start as u64, frame.len as u32);
         if on_the_wire < frame.len {
-            work.opcode = abi::WR_TSO;
+            self.segmented |= 1 << (self.waiting - 1);
+            (work.opcode, *tcp_offset) = (abi::WR_TSO, frame.tcp_offset);
             work.tso = abi::Tso {
                 hdr: start.cast(),
                 hdr_sz: frame.header_len as u16,
@@ -187,15 +230,14 @@ impl Transmitter {
 
     #[inline]
     pub fn flush(&mut self, queues: &Queues, counters: &mut Counters) -> Result<(), Damage> {
-        let Some(last) = self.batch.get_mut(self.waiting.wrapping_sub(1)) else {
+        if self.waiting == 0 {
             return Ok(());
-        };
-        let following = std::mem::replace(&mut last.work.next, ptr::null_mut());
-        counters.doorbells += 1;
-        // SAFETY: the chain ends at `last`, and `has_room` protects its frames until they complete.
-        let posted = unsafe { queues.post_sends(&raw mut self.batch[0].work) };
-        self.batch[(self.waiting - 1) % BATCH].work.next = following;
-        posted?;
+        }
+        match &queues.send_cursor {
+            Some(cursor) if self.segmented != 0 => self.post_for_mlx5(cursor, queues, counters),
+            _ => self.post(0..self.waiting, queues, counters),
+        }?;
+        self.segmented = 0;
         self.waiting = 0;
         self.head = self.committed.bytes;
         // After the doorbell, where it delays no frame.
@@ -203,6 +245,52 @@ impl Transmitter {
             self.reap(queues)?;
         }
         Ok(())
+    }
+
+    /// Posts some of the batch as one chain.
+    #[inline]
+    fn post(
+        &mut self,
+        requests: Range<usize>,
+        queues: &Queues,
+        counters: &mut Counters,
+    ) -> Result<(), Damage> {
+        let chain = &mut self.batch[requests];
+        let Some(last) = chain.len().checked_sub(1) else {
+            return Ok(());
+        };
+        let following = std::mem::replace(&mut chain[last].work.next, ptr::null_mut());
+        counters.doorbells += 1;
+        // SAFETY: the chain ends at `last`, and `has_room` protects its frames until they complete.
+        let posted = unsafe { queues.post_sends(&raw mut chain[0].work) };
+        chain[last].work.next = following;
+        posted
+    }
+
+    /// Posts the batch so that libmlx5 builds its TSO requests correctly: see [`mlx5`].
+    #[inline(never)]
+    fn post_for_mlx5(
+        &mut self,
+        cursor: &SendCursor,
+        queues: &Queues,
+        counters: &mut Counters,
+    ) -> Result<(), Damage> {
+        let mut headers = [0; LONGEST_HEADER as usize];
+        let (mut first, segmented) = (0, self.segmented);
+        for index in (0..self.waiting).filter(|index| segmented >> index & 1 != 0) {
+            self.post(first..index, queues, counters)?;
+            first = index;
+            let request = &mut self.batch[index];
+            if cursor.would_wrap(request.work.tso.hdr_sz) {
+                counters.doorbells += 1;
+                request.send_first_segment(&mut headers, queues)?;
+                // With a provider that lays requests out otherwise, a loss is better than wrong bytes.
+                if cursor.would_wrap(request.work.tso.hdr_sz) {
+                    return Err(Damage::QueuePair);
+                }
+            }
+        }
+        self.post(first..self.waiting, queues, counters)
     }
 
     /// Takes back the room of finished requests. A failed one completes even if not signalled.

@@ -180,6 +180,9 @@ fn an_overflow_loses_only_the_newest_frames(backend: Backend) {
     for n in 0..FLOOD {
         wire.send(&V4.inbound(PORT, &n.to_be_bytes()));
     }
+    // A card has dealt with the flood by the time that it sends this.
+    lane.send(&V4.outbound(b"behind the flood"));
+    assert_eq!(wire.receive().payload, b"behind the flood");
     let promised = lane.ring.capabilities().receive_burst / 1514;
     for n in 0..promised.min(200) as u32 {
         assert_eq!(lane.receive().payload, n.to_be_bytes());

@@ -15,6 +15,9 @@ macro_rules! on_each_backend {
                 super::$test(warmwire_ring::Backend::Verbs);
             }
 
+            #[cfg(feature = "verbs")]
+            warmwire_harness::on_each_connectx!(@ || super::$test(warmwire_ring::Backend::Verbs));
+
             #[test]
             fn xdp() {
                 if warmwire_harness::Backend::Xdp.available() {
@@ -34,6 +37,8 @@ macro_rules! on_each_backend {
 
 mod conformance;
 mod kernel_peer;
+#[cfg(feature = "verbs")]
+mod mlx5;
 mod packet;
 mod rig;
 mod segment;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::thread::{CpuSet, move_into_link_name_space, sched_getcpu, sched_setaffinity};
 use warmwire_harness::{
-    CLIENT_V4, CLIENT_V6, Host, PATIENCE, Pair, TimeLimit, time_limit, wait_until,
+    CLIENT_V4, CLIENT_V6, Host, PATIENCE, Pair, TimeLimit, connectx, time_limit, wait_until,
 };
 use warmwire_ring::{
     Backend, Interface, OpenError, Opened, Outgoing, PortRange, PortSlice, Ring, RingConfig,
@@ -157,7 +157,7 @@ pub fn config(backend: Backend) -> RingConfig {
     RingConfig {
         backend: Some(backend),
         size: RingSize::Small,
-        verbs_library: Some(software_device::path()),
+        verbs_library: (!connectx::is_present()).then(software_device::path),
         ..RingConfig::default()
     }
 }

@@ -1,4 +1,4 @@
-//! Has the C compiler compare these types with Debian's `verbs.h` (package `libibverbs-dev`).
+//! Has the C compiler compare these types with Debian's `verbs.h` and `mlx5dv.h` (package `libibverbs-dev`).
 
 use std::io::Write;
 use std::mem::offset_of;
@@ -72,6 +72,13 @@ fn facts() -> Vec<String> {
         layout!(Ipv4Filter, "ibv_flow_ipv4_filter" == src_ip dst_ip),
         layout!(Ipv6Filter, "ibv_flow_ipv6_filter" == src_ip dst_ip flow_label),
         layout!(PortFilter, "ibv_flow_tcp_udp_filter" == dst_port src_port),
+        layout!(DirectQp, "mlx5dv_qp" == dbrec),
+        vec![
+            format!("offsetof(struct mlx5dv_qp, sq.wqe_cnt) == {}", offset_of!(DirectQp, sq_wqe_cnt)),
+            format!("offsetof(struct mlx5dv_obj, qp.in) == {}", offset_of!(DirectObjects, r#in)),
+            format!("offsetof(struct mlx5dv_obj, qp.out) == {}", offset_of!(DirectObjects, out)),
+            format!("MLX5DV_OBJ_QP == {MLX5DV_OBJ_QP} && MLX5_SND_DBR == {MLX5_SND_DBR}"),
+        ],
         constants!(
             ACCESS_LOCAL_WRITE DEVICE_RAW_IP_CSUM LINK_LAYER_ETHERNET
             EVENT_CQ_ERR EVENT_QP_FATAL EVENT_QP_REQ_ERR EVENT_QP_ACCESS_ERR EVENT_DEVICE_FATAL
@@ -93,7 +100,7 @@ fn layouts_and_constants_are_those_of_the_real_header() {
         .spawn()
         .expect("a C compiler");
     let mut source = compiler.stdin.take().unwrap();
-    writeln!(source, "#include <infiniband/verbs.h>").unwrap();
+    writeln!(source, "#include <infiniband/mlx5dv.h>").unwrap();
     for fact in facts() {
         writeln!(source, "_Static_assert({fact}, \"{fact}\");").unwrap();
     }

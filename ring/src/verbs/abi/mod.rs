@@ -7,10 +7,12 @@
 mod check;
 mod device;
 mod flow;
+mod mlx5;
 mod queue;
 
 pub use device::*;
 pub use flow::*;
+pub use mlx5::*;
 pub use queue::*;
 
 /// A C struct whose unset fields are zero.
@@ -33,6 +35,8 @@ macro_rules! zeroed {
 
 zeroed!(
     DeviceAttrEx,
+    DirectObjects,
+    DirectQp,
     PortAttr,
     GidEntry,
     AsyncEvent,
