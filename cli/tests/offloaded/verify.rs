@@ -23,6 +23,8 @@ const STREAM_CHECKS: [&str; 5] = [
 struct Verify {
     command: Command,
     directory: TempDir,
+    /// The command that runs `warmwire` on a real host, if any.
+    wrapper: String,
     _limit: TimeLimit,
 }
 
@@ -40,6 +42,7 @@ impl Verify {
         Self {
             command,
             directory,
+            wrapper: String::new(),
             _limit: time_limit(PATIENCE * 2),
         }
     }
@@ -63,7 +66,7 @@ impl Verify {
             ])
             .args([
                 "--remote-command",
-                &format!("'{}'", library("warmwire").display()),
+                &format!("{} '{}'", self.wrapper, library("warmwire").display()),
             ]);
         self
     }
@@ -192,6 +195,22 @@ fn each_backend_passes_on_test_hosts() {
     report.expect("packet client checksums", "skipped", "veth");
     assert_eq!(report.json["rings"][0]["modelled"], true);
     assert_eq!(report.json["server"]["driver"], "veth");
+}
+
+#[test]
+fn verbs_passes_on_the_real_mlx5_provider() {
+    let net = Pair::new();
+    let mut verify = Verify::new(&["--backend", "verbs"]);
+    verify.wrapper = format!(
+        "'{}' --card connectx-4-lx",
+        library("with-connectx").display()
+    );
+    let report = verify.between(&net.client, &net.server, SERVER_V4).report();
+    report.expect_overall(true);
+    report.expect("verbs client ring", "passed", "libmlx5.so");
+    report.expect("verbs server rule-mask", "passed", "");
+    report.expect("verbs both large-sizes", "passed", "with seg");
+    assert_eq!(report.json["rings"][0]["modelled"], true);
 }
 
 #[test]
