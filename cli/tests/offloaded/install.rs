@@ -68,6 +68,8 @@ fn the_debian_package_is_whole_and_needs_no_libibverbs() {
         depends.contains("libc6") && !depends.contains("verbs"),
         "{depends}"
     );
+    let recommends = run(dpkg("--field").arg("Recommends")).success().stdout;
+    assert_eq!(recommends, "ibverbs-providers\n");
     run(dpkg("--extract").arg(root.path())).success();
     let usr = root.path().join("usr");
     for file in [
