@@ -8,6 +8,7 @@
 //! a forked child.
 
 mod closed;
+mod delegation;
 pub mod descriptor;
 mod error;
 mod frame;
@@ -26,6 +27,7 @@ mod sysfs;
 mod verbs;
 mod xdp;
 
+pub use delegation::{DeviceRule, RuleInstaller};
 pub use error::{OpenError, RingFailure, SteerError};
 pub use open::{Backend, Interface, Opened, RingConfig, RingSize, open, survey_xdp};
 pub use packet::PACKET_BUFFER_BYTES;

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::SteerError;
+use crate::{RuleInstaller, SteerError};
 
 /// The rules of one ring. Changing them needs no access to the ring.
 pub trait Steering: Send {
@@ -13,6 +13,12 @@ pub trait Steering: Send {
 
     /// Removes rules, ignoring unknown ones. Frames that already arrived are still delivered.
     fn remove(&mut self, rules: &[Rule]);
+
+    /// Names who installs the rules that this process lacks the privilege for, and says whether that
+    /// is of use. It is only on `verbs`, and not where a library stands in for the kernel's device.
+    fn delegate_to(&mut self, _installer: RuleInstaller) -> bool {
+        false
+    }
 }
 
 /// A set of TCP frames. Fragments never match, nor do IPv6 packets with extension headers.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use crate::{PortSlice, Rule, SteerError, Steering};
+use crate::{PortRange, PortSlice, Rule, RuleInstaller, SteerError, Steering};
 
 /// A valid rule, in the one shape that backends install.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,11 +72,34 @@ impl TryFrom<&Rule> for Pattern {
     }
 }
 
+impl From<&Pattern> for Rule {
+    fn from(pattern: &Pattern) -> Self {
+        let (local, remote) = (pattern.local_port, pattern.remote_port);
+        match pattern.remote {
+            Some(address) => Rule::Flow {
+                local: (pattern.local, local.value).into(),
+                remote: (address, remote.value).into(),
+            },
+            None => Rule::Ports {
+                address: pattern.local,
+                local: PortRange {
+                    first: local.value,
+                    len: u32::from(!local.mask) + 1,
+                },
+                remote,
+            },
+        }
+    }
+}
+
 /// A backend's rules. It is never given a pattern that it holds, nor asked to drop one it lacks.
 pub trait Table: Send {
     /// All or nothing.
     fn install(&mut self, patterns: &[Pattern]) -> Result<(), SteerError>;
     fn uninstall(&mut self, patterns: &[Pattern]);
+    fn delegate_to(&mut self, _installer: RuleInstaller) -> bool {
+        false
+    }
 }
 
 /// Makes a [`Steering`] of a [`Table`].
@@ -128,5 +151,9 @@ impl<T: Table> Steering for Counted<T> {
         if !unused.is_empty() {
             self.table.uninstall(&unused);
         }
+    }
+
+    fn delegate_to(&mut self, installer: RuleInstaller) -> bool {
+        self.table.delegate_to(installer)
     }
 }

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
-use warmwire_ring::PortRange;
+use warmwire_ring::{DeviceRule, PortRange};
 use warmwire_stack::Snapshot;
 
 use super::silence::Item;
@@ -79,6 +79,8 @@ pub enum Request<'a> {
     Firewall,
     /// With their interface.
     Addresses(Cow<'a, [IpAddr]>, u32),
+    /// Comes with a verbs device's command descriptor.
+    DeviceRule(DeviceRule),
 }
 
 /// A request on the second line. A large block takes a while, and must not hold up the first.

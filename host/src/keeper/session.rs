@@ -11,7 +11,7 @@ use rustix::net::{self, Shutdown};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use warmwire_ring::descriptor::Descriptor;
-use warmwire_ring::{Interface, PortRange, Rule};
+use warmwire_ring::{DeviceRule, Interface, PortRange, Rule};
 use warmwire_stack::{Flow, Snapshot};
 
 use super::Ledger;
@@ -121,6 +121,12 @@ impl Session {
     /// and to what is [forwarded](Self::forward).
     pub fn silence(&self, interface: u32, rules: &[Rule]) -> io::Result<()> {
         self.add(&Item::from_rules(interface, rules))
+    }
+
+    /// Has the keeper [install](DeviceRule::install) a verbs ring's rule, for a process that has
+    /// dropped `CAP_NET_RAW`. It does so for the same ports and addresses as it would silence.
+    pub fn install(&self, device: BorrowedFd<'_>, rule: &DeviceRule) -> io::Result<u32> {
+        Ok(self.main.call(&Request::DeviceRule(*rule), &[device])?.0)
     }
 
     /// Undoes [`silence`](Self::silence), ignoring unknown rules.

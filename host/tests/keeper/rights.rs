@@ -17,6 +17,35 @@ use crate::handoff::{freeze, placement};
 use crate::rig::*;
 
 #[test]
+fn a_verbs_rule_is_installed_only_for_ports_and_addresses_of_the_session() {
+    with_session(|_, session| {
+        let [(own, far), _] = FAMILIES;
+        let not_a_device = std::fs::File::open("/dev/null").unwrap();
+        let install = |rule| {
+            // Only a ring makes one: its interface, rule, MAC, port and queue pair.
+            let bytes = postcard::to_extend(&(eth0().index, rule, [2u8; 6], 1u8, 7u32), Vec::new());
+            let rule = postcard::from_bytes(&bytes.unwrap()).unwrap();
+            session.install(not_a_device.as_fd(), &rule).unwrap_err()
+        };
+        let block = session.reserve_ports(&eth0(), 4).unwrap();
+        for foreign in [
+            ports_rule(own, PortRange::single(22)),
+            flow_rule(flow(FAMILIES[0], 22, 7000)),
+        ] {
+            assert_eq!(install(foreign).kind(), ErrorKind::PermissionDenied);
+        }
+        assert_eq!(
+            install(ports_rule(far, block)).kind(),
+            ErrorKind::AddrNotAvailable
+        );
+        assert_eq!(
+            install(ports_rule(own, block)).raw_os_error(),
+            Some(libc::ENOTTY)
+        );
+    });
+}
+
+#[test]
 fn rules_need_the_port_the_address_and_the_interface() {
     with_session(|net, session| {
         let (index, [(v4, far), (v6, _)]) = (eth0().index, FAMILIES);

@@ -1,6 +1,6 @@
 //! An open device: what it can do, and what befalls it.
 
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr;
 
 use rustix::io::{Errno, Result};
@@ -70,6 +70,12 @@ impl Device {
             owner,
             events,
         })
+    }
+
+    /// The descriptor through which the kernel takes this context's commands.
+    pub fn commands(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context is live, and holds the descriptor open.
+        unsafe { BorrowedFd::borrow_raw((*self.context.get()).cmd_fd) }
     }
 
     pub fn port(&self, port: u8) -> Result<abi::PortAttr> {

@@ -3,6 +3,7 @@
 //! The kernel takes no part in the data path, and never sees a steered frame.
 
 mod abi;
+mod command;
 mod device;
 mod discovery;
 mod domain;
@@ -29,6 +30,7 @@ use crate::{
     Backend, Capabilities, Counters, Interface, Opened, Outgoing, Received, Ring, RingDescriptors,
     RingFailure, RingSize,
 };
+pub use command::create_flow;
 use device::{Damage, Device};
 use domain::Domain;
 use fork::Owner;
@@ -53,7 +55,7 @@ pub fn open(
         largest_queues(&Arc::new(device), port, interface, size)
     })?;
     let queues = Arc::new(queues);
-    let rules = Rules::new(Arc::clone(&queues), interface.mac);
+    let rules = Rules::new(Arc::clone(&queues), interface);
     let mut ring = VerbsRing {
         receiver: Receiver::new(&queues.domain),
         transmitter: Transmitter::new(&queues),

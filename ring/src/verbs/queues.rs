@@ -77,6 +77,18 @@ impl Queues {
         })
     }
 
+    /// The kernel's name for the pair, within its context.
+    pub fn handle(&self) -> u32 {
+        // SAFETY: the pair is live.
+        unsafe { (*self.pair.get()).handle }
+    }
+
+    /// The device's name for it, which no other process's pair has.
+    pub fn number(&self) -> u32 {
+        // SAFETY: the pair is live.
+        unsafe { (*self.pair.get()).qp_num }
+    }
+
     /// Takes back every request, and discards their completions.
     pub fn reset(&self) -> Result<(), Obstacle> {
         self.enter(abi::QPS_RESET, 0)

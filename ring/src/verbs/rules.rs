@@ -9,10 +9,10 @@ use rustix::io::Errno;
 use super::fork::Owner;
 use super::handle::Handle;
 use super::queues::Queues;
-use super::{abi, flow};
+use super::{abi, command, flow};
 use crate::error::ANOTHER_BACKEND;
 use crate::steering::{Pattern, Table};
-use crate::{Backend, PortSlice, SteerError};
+use crate::{Backend, DeviceRule, Interface, PortSlice, RuleInstaller, SteerError};
 
 /// A pattern may become two to this power of rules, which take about a second to install.
 const MOST_EXPANDED_BITS: u32 = 12;
@@ -29,37 +29,95 @@ struct Flows {
     attached: BTreeMap<Pattern, (Attached, usize)>,
     expanded: BTreeSet<Pattern>,
     masks_refused: bool,
+    /// They match nothing. See [`Flows::hold_tables`].
+    idle: Vec<Attached>,
+    target: Target,
+}
+
+/// Where rules lead, and how they are made.
+struct Target {
     queues: Arc<Queues>,
+    interface: u32,
     mac: [u8; 6],
+    installer: Option<RuleInstaller>,
 }
 
-/// The fields are in the order of their destruction.
+/// One rule in the device.
 struct Attached {
-    _flow: Handle<abi::Flow>,
-    _queues: Arc<Queues>,
+    flow: Option<Flow>,
+    queues: Arc<Queues>,
 }
 
-impl Attached {
-    fn new(queues: &Arc<Queues>, mac: [u8; 6], pattern: &Pattern) -> Result<Self, Errno> {
-        // SAFETY: the queues are kept for longer.
-        let _flow = unsafe { flow::attach(queues, mac, pattern) }?;
-        Ok(Self {
-            _flow,
-            _queues: Arc::clone(queues),
+enum Flow {
+    Own(Handle<abi::Flow>),
+    /// Made by the installer, and so unknown to libibverbs: the kernel's handle.
+    Delegated(u32),
+}
+
+impl Target {
+    fn attach(&self, pattern: &Pattern) -> Result<Attached, Errno> {
+        // SAFETY: the result keeps the queues for longer.
+        let flow = match unsafe { flow::attach(&self.queues, self.mac, pattern) } {
+            Err(denied @ (Errno::PERM | Errno::ACCESS)) => {
+                Flow::Delegated(self.delegate(pattern).ok_or(denied)??)
+            }
+            outcome => Flow::Own(outcome?),
+        };
+        Ok(Attached {
+            flow: Some(flow),
+            queues: Arc::clone(&self.queues),
         })
+    }
+
+    /// `None` if there is no installer, or it could not put the question to the device.
+    fn delegate(&self, pattern: &Pattern) -> Option<Result<u32, Errno>> {
+        let domain = &self.queues.domain;
+        let rule = DeviceRule {
+            interface: self.interface,
+            rule: pattern.into(),
+            mac: self.mac,
+            port: domain.port,
+            pair: self.queues.handle(),
+        };
+        let error = match self.installer.as_ref()?(domain.device.commands(), &rule) {
+            Ok(handle) => return Some(Ok(handle)),
+            Err(error) => error,
+        };
+        tracing::debug!("a rule could not be delegated: {error}");
+        Errno::from_io_error(&error).map(Err)
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        let device = &self.queues.domain.device;
+        match self.flow.take() {
+            // If this fails, closing the device frees it.
+            Some(Flow::Delegated(handle)) if device.owner.is_this_process() => {
+                let _ = command::destroy_flow(device.commands(), handle);
+            }
+            Some(Flow::Own(flow)) => drop(flow),
+            _ => {}
+        }
     }
 }
 
 impl Rules {
-    pub fn new(queues: Arc<Queues>, mac: [u8; 6]) -> Self {
+    pub fn new(queues: Arc<Queues>, interface: &Interface) -> Self {
         let owner = queues.domain.device.owner.clone();
-        let flows = Flows {
+        let mut flows = Flows {
             attached: BTreeMap::new(),
             expanded: BTreeSet::new(),
             masks_refused: false,
-            queues,
-            mac,
+            idle: Vec::new(),
+            target: Target {
+                queues,
+                interface: interface.index,
+                mac: interface.mac,
+                installer: None,
+            },
         };
+        flows.hold_tables();
         Self {
             flows: Arc::new(Mutex::new(flows)),
             owner,
@@ -69,10 +127,11 @@ impl Rules {
     /// Each new rule precedes the end of the old one, or the kernel would reset connections.
     pub fn move_to(&self, queues: &Arc<Queues>) -> Result<(), Errno> {
         let flows = &mut *self.lock()?;
-        flows.queues = Arc::clone(queues);
+        flows.target.queues = Arc::clone(queues);
         for (pattern, (attached, _)) in &mut flows.attached {
-            *attached = Attached::new(queues, flows.mac, pattern)?;
+            *attached = flows.target.attach(pattern)?;
         }
+        flows.hold_tables();
         Ok(())
     }
 
@@ -97,9 +156,28 @@ impl Table for Rules {
             patterns.iter().for_each(|pattern| flows.remove(pattern));
         }
     }
+
+    fn delegate_to(&mut self, installer: RuleInstaller) -> bool {
+        self.lock().is_ok_and(|mut flows| {
+            let is_of_use = command::are_taken(flows.target.queues.domain.device.commands());
+            flows.target.installer = is_of_use.then_some(installer);
+            is_of_use
+        })
+    }
 }
 
 impl Flows {
+    /// mlx5 makes a flow table for each priority's first rule, and destroys it with the last. An idle
+    /// rule at each priority has that paid once, as the ring opens. Without them it only costs more.
+    fn hold_tables(&mut self) {
+        let target = &self.target;
+        if target.queues.domain.device.mlx5.is_some() {
+            // Equal rules would share one entry, which has room for only so many pairs.
+            let patterns = flow::idle_patterns(target.queues.number() as u16);
+            self.idle = patterns.iter().flat_map(|it| target.attach(it)).collect();
+        }
+    }
+
     fn add(&mut self, pattern: &Pattern) -> Result<(), Errno> {
         let bits = free_bits(pattern.local_port) + free_bits(pattern.remote_port);
         if bits == 0 {
@@ -132,7 +210,7 @@ impl Flows {
         match self.attached.entry(*pattern) {
             Entry::Occupied(entry) => entry.into_mut().1 += 1,
             Entry::Vacant(entry) => {
-                entry.insert((Attached::new(&self.queues, self.mac, pattern)?, 1));
+                entry.insert((self.target.attach(pattern)?, 1));
             }
         }
         Ok(())

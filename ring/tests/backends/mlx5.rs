@@ -1,16 +1,27 @@
 //! What is particular to the real mlx5 provider, on the model of a ConnectX.
 
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::mpsc;
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::CapabilitySet;
 use warmwire_harness::connectx::{self, CARDS};
 use warmwire_harness::{PATIENCE, on_each_connectx, time_limit};
 use warmwire_ring::Backend::Verbs;
+use warmwire_ring::{DeviceRule, PortRange, PortSlice, Rule};
 
-use crate::rig::{Family, Lane, Link, PORT};
+use crate::packet::drop_capabilities;
+use crate::rig::{Family, Lane, Link, PORT, config, ports};
 use crate::segment::{ACK, FIN, PSH, Segment, noise};
+use crate::steering::probe;
 use crate::wire::Wire;
 
 on_each_connectx!(
     a_long_frame_is_whole_at_the_end_of_the_send_queue,
     a_long_frame_is_whole_behind_an_inline_one,
+    no_rule_makes_or_destroys_a_flow_table_once_the_ring_is_open,
+    rules_that_another_thread_installs_come_and_go_like_the_rings_own,
+    a_ring_without_privilege_shrinks_to_the_limit_on_locked_memory,
 );
 
 const MSS: usize = 1400;
@@ -93,6 +104,100 @@ fn a_long_frame_is_whole_behind_an_inline_one() {
         let sent = [0, 3000, 100, 2500, 2501].map(|len| family.outbound(&noise(len)));
         send(&mut lane, &wire, &sent);
     }
+}
+
+/// One rule of each priority in each family, each with a segment that only it takes.
+fn rules_of_every_kind() -> Vec<(Rule, Segment)> {
+    let of = |family: Family| {
+        let (address, remote) = (family.near(0).ip(), family.far(5000));
+        let half = PortSlice { value: 0, mask: 1 };
+        let (local, flow) = (PortRange::single(81), family.near(80));
+        [
+            (
+                Rule::Flow {
+                    local: flow,
+                    remote,
+                },
+                80,
+            ),
+            (
+                Rule::Ports {
+                    address,
+                    local,
+                    remote: half,
+                },
+                81,
+            ),
+            (ports(address, 1024, 256), 1279),
+        ]
+        .map(|(rule, port)| (rule, family.inbound(port, b"steered")))
+    };
+    Family::BOTH.into_iter().flat_map(of).collect()
+}
+
+fn no_rule_makes_or_destroys_a_flow_table_once_the_ring_is_open() {
+    let link = Link::new();
+    let mut opened = link.try_open(config(Verbs)).unwrap();
+    let changes = || connectx::log().matches("flow table").count();
+    assert_eq!(changes(), 3);
+    for (rule, _) in rules_of_every_kind() {
+        opened.steering.add(&[rule]).unwrap();
+        opened.steering.remove(&[rule]);
+    }
+    assert_eq!(changes(), 3);
+    drop(opened);
+    assert_eq!(changes(), 6);
+}
+
+fn rules_that_another_thread_installs_come_and_go_like_the_rings_own() {
+    let link = Link::new();
+    let (wire, mut lane) = (link.wire(), link.open(Verbs));
+    let (rules, segments): (Vec<_>, Vec<_>) = rules_of_every_kind().into_iter().unzip();
+    let expect = |lane: &mut Lane, wanted| {
+        let others = [Family::V4.inbound(1280, b""), Family::V6.inbound(82, b"")];
+        let steered = segments.iter().map(|segment| (segment.clone(), wanted));
+        probe(lane, &wire, steered.chain(others.map(|it| (it, false))));
+    };
+    let (ask, asked) = mpsc::channel::<(OwnedFd, DeviceRule)>();
+    let (answer, answered) = mpsc::channel();
+    std::thread::spawn(move || {
+        for (device, rule) in asked {
+            answer.send(rule.install(device.as_fd())).unwrap();
+        }
+    });
+    drop_capabilities(CapabilitySet::NET_RAW);
+    let error = lane.steering.add(&rules).unwrap_err();
+    assert!(error.to_string().ends_with("CAP_NET_RAW"), "{error}");
+
+    let is_of_use = lane.steering.delegate_to(Box::new(move |device, rule| {
+        ask.send((device.try_clone_to_owned()?, *rule)).unwrap();
+        answered.recv().unwrap()
+    }));
+    assert!(is_of_use);
+    lane.steering.add(&rules).unwrap();
+    expect(&mut lane, true);
+    lane.steering.remove(&rules);
+    expect(&mut lane, false);
+    lane.steering.add(&rules).unwrap();
+    drop(lane);
+    let log = connectx::log();
+    let last = log.lines().rfind(|line| line.starts_with("destroy_qp"));
+    assert!(last.unwrap().ends_with("errno=0"), "a rule was left: {log}");
+}
+
+fn a_ring_without_privilege_shrinks_to_the_limit_on_locked_memory() {
+    const LIMIT: u64 = 512 << 10;
+    let link = Link::new();
+    let wire = link.wire();
+    let limit = Rlimit {
+        current: Some(LIMIT),
+        maximum: Some(LIMIT),
+    };
+    setrlimit(Resource::Memlock, limit).unwrap();
+    drop_capabilities(CapabilitySet::IPC_LOCK);
+    let mut lane = link.open(Verbs);
+    assert!(lane.ring.capabilities().receive_burst < LIMIT as usize);
+    lane.exchange(&wire, b"smaller");
 }
 
 /// The queues are as short as the ring allows, so that each is lapped often and at every alignment.

@@ -154,6 +154,8 @@ fn a_full_or_forbidden_table_keeps_what_it_has() {
         &wire,
         [80, 1024].map(|port| (V4.inbound(port, b""), false)),
     );
+    // No other process can command the software device.
+    assert!(!lane.steering.delegate_to(Box::new(|_, _| unreachable!())));
     link.near.enter(|| {
         drop_capabilities(CapabilitySet::NET_RAW);
         let error = lane.steering.add(&[V4.port(80)]).unwrap_err();

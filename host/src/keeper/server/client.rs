@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::Serialize;
+use warmwire_ring::DeviceRule;
 use warmwire_stack::Snapshot;
 
 use super::ports::Reservations;
@@ -244,6 +245,10 @@ impl Client {
                 self.local.extend(addresses.iter().filter(is_local));
                 self.answer(Ok(()))
             }
+            (Ok(Request::DeviceRule(rule)), Some(device)) => {
+                let outcome = self.install(device, &rule);
+                self.answer(outcome)
+            }
             (Ok(Request::Firewall), None) => {
                 let verdicts = self.judge_firewall();
                 self.answer(verdicts)
@@ -258,6 +263,21 @@ impl Client {
     }
 
     fn add(&mut self, items: &[Item]) -> Result<(), Refusal> {
+        self.check_ownership(items)?;
+        self.silencer
+            .as_mut()
+            .ok_or(Refusal::CannotSilence)?
+            .add(items)
+    }
+
+    fn install(&mut self, device: OwnedFd, rule: &DeviceRule) -> Result<u32, Refusal> {
+        self.check_ownership(&Item::from_rules(rule.interface, &[rule.rule]))?;
+        let outcome = rule.install(device.as_fd());
+        outcome.map_err(|error| Refusal::Kernel(error.raw_os_error().unwrap_or(libc::ENOTTY)))
+    }
+
+    /// Fails unless the items are for the session's own ports, on this host's addresses.
+    fn check_ownership(&mut self, items: &[Item]) -> Result<(), Refusal> {
         for item in items {
             lock(&self.rights).check(item)?;
             if let Item::Ports {
@@ -278,10 +298,7 @@ impl Client {
                 self.local.insert(address);
             }
         }
-        self.silencer
-            .as_mut()
-            .ok_or(Refusal::CannotSilence)?
-            .add(items)
+        Ok(())
     }
 
     fn restore(

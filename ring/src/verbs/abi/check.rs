@@ -1,4 +1,4 @@
-//! Has the C compiler compare these types with Debian's `verbs.h` and `mlx5dv.h` (package `libibverbs-dev`).
+//! Has the C compiler compare these types with the headers of `libibverbs-dev` and of the kernel.
 
 use std::io::Write;
 use std::mem::offset_of;
@@ -23,6 +23,20 @@ macro_rules! layout {
 
 macro_rules! constants {
     ($($name:ident)*) => { vec![$(format!("IBV_{} == {}", stringify!($name), $name)),*] };
+}
+
+macro_rules! unprefixed_constants {
+    ($($name:ident)*) => { vec![$(format!("{} == {}", stringify!($name), $name)),*] };
+}
+
+macro_rules! flow_attr {
+    ($($field:ident)*) => {
+        vec![$(format!(
+            "offsetof(struct ib_uverbs_create_flow, flow_attr.{}) == {}",
+            stringify!($field),
+            offset_of!(CreateFlowCommand, $field)
+        )),*]
+    };
 }
 
 macro_rules! extensions {
@@ -72,12 +86,22 @@ fn facts() -> Vec<String> {
         layout!(Ipv4Filter, "ibv_flow_ipv4_filter" == src_ip dst_ip),
         layout!(Ipv6Filter, "ibv_flow_ipv6_filter" == src_ip dst_ip flow_label),
         layout!(PortFilter, "ibv_flow_tcp_udp_filter" == dst_port src_port),
+        layout!(Qp, "ibv_qp" >= handle qp_num),
+        layout!(CommandHeader, "ib_uverbs_ioctl_hdr" == length object_id method_id num_attrs driver_id),
+        layout!(Attribute, "ib_uverbs_attr" == attr_id len flags data),
+        layout!(CreateFlowCommand, "ib_uverbs_create_flow" == comp_mask qp_handle),
+        flow_attr!(size priority num_of_specs port flags),
+        unprefixed_constants!(
+            MLX5DV_OBJ_QP MLX5_SND_DBR RDMA_VERBS_IOCTL RDMA_DRIVER_MLX5 RDMA_DRIVER_MLX4
+            UVERBS_OBJECT_DEVICE UVERBS_METHOD_INVOKE_WRITE UVERBS_ATTR_CORE_IN UVERBS_ATTR_CORE_OUT
+            UVERBS_ATTR_WRITE_CMD UVERBS_ATTR_F_MANDATORY IB_USER_VERBS_CMD_FLAG_EXTENDED
+            IB_USER_VERBS_EX_CMD_CREATE_FLOW IB_USER_VERBS_EX_CMD_DESTROY_FLOW
+        ),
         layout!(DirectQp, "mlx5dv_qp" == dbrec),
         vec![
             format!("offsetof(struct mlx5dv_qp, sq.wqe_cnt) == {}", offset_of!(DirectQp, sq_wqe_cnt)),
             format!("offsetof(struct mlx5dv_obj, qp.in) == {}", offset_of!(DirectObjects, r#in)),
             format!("offsetof(struct mlx5dv_obj, qp.out) == {}", offset_of!(DirectObjects, out)),
-            format!("MLX5DV_OBJ_QP == {MLX5DV_OBJ_QP} && MLX5_SND_DBR == {MLX5_SND_DBR}"),
         ],
         constants!(
             ACCESS_LOCAL_WRITE DEVICE_RAW_IP_CSUM LINK_LAYER_ETHERNET
@@ -100,7 +124,14 @@ fn layouts_and_constants_are_those_of_the_real_header() {
         .spawn()
         .expect("a C compiler");
     let mut source = compiler.stdin.take().unwrap();
-    writeln!(source, "#include <infiniband/mlx5dv.h>").unwrap();
+    for header in [
+        "infiniband/mlx5dv.h",
+        "rdma/ib_user_ioctl_cmds.h",
+        "rdma/ib_user_verbs.h",
+        "rdma/rdma_user_ioctl_cmds.h",
+    ] {
+        writeln!(source, "#include <{header}>").unwrap();
+    }
     for fact in facts() {
         writeln!(source, "_Static_assert({fact}, \"{fact}\");").unwrap();
     }

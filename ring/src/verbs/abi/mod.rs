@@ -7,11 +7,13 @@
 mod check;
 mod device;
 mod flow;
+mod kernel;
 mod mlx5;
 mod queue;
 
 pub use device::*;
 pub use flow::*;
+pub use kernel::*;
 pub use mlx5::*;
 pub use queue::*;
 

@@ -25,7 +25,11 @@ pub const WC_IP_CSUM_OK: u32 = 1 << 2;
 pub struct Cq([u8; 0]);
 
 #[repr(C)]
-pub struct Qp([u8; 0]);
+pub struct Qp {
+    _before_handle: [usize; 6],
+    pub handle: u32,
+    pub qp_num: u32,
+}
 
 #[repr(C)]
 pub struct CompChannel {

@@ -70,6 +70,9 @@ pub fn find(request: &Request) -> Result<(&'static str, Handler)> {
 fn find_wrapped(request: &Request) -> Result<(&'static str, Handler)> {
     const EXTENDED: u64 = 1 << 31;
     let command = request.number(WRITE_COMMAND)?;
+    if request.len(WRITE_COMMAND) != size_of::<u64>() {
+        return Err(Errno::INVAL);
+    }
     // libibverbs asks for this error, to learn that commands can be wrapped.
     if request.len(CORE_IN) == 0 {
         return Err(Errno::NOSPC);
