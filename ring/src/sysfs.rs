@@ -26,6 +26,28 @@ impl Directory {
         rustix::fs::stat(format!("{}/{name}", self.0)).is_ok()
     }
 
+    /// The last part of what a symbolic link points to.
+    #[cfg(feature = "verbs")]
+    pub fn link_name(&self, name: &str) -> Option<String> {
+        let target = rustix::fs::readlink(format!("{}/{name}", self.0), Vec::new()).ok()?;
+        target.to_str().ok()?.rsplit('/').next().map(String::from)
+    }
+
+    #[cfg(feature = "verbs")]
+    pub fn entries(&self) -> Vec<String> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let opened = rustix::fs::open(&self.0, flags, Mode::empty());
+        let Some(directory) = opened.ok().and_then(|fd| Descriptor::keep(fd).ok()) else {
+            return Vec::new();
+        };
+        let (mut names, mut buffer) = (Vec::new(), [std::mem::MaybeUninit::uninit(); 1024]);
+        let mut entries = rustix::fs::RawDir::new(&directory, &mut buffer);
+        while let Some(Ok(entry)) = entries.next() {
+            names.push(entry.file_name().to_string_lossy().into_owned());
+        }
+        names
+    }
+
     fn text(&self, name: &str) -> Option<String> {
         Some(read(&format!("{}/{name}", self.0))?.trim().to_owned())
     }

@@ -12,6 +12,7 @@ mod fork;
 mod handle;
 mod library;
 mod mlx5;
+mod netvsc;
 mod plan;
 mod queues;
 mod receive;
@@ -50,8 +51,23 @@ pub fn open(
     library: Option<&Path>,
 ) -> Result<Opened, Obstacle> {
     let library = Library::load(library)?;
+    let Some(function) = netvsc::virtual_function(interface) else {
+        return open_ring(library, interface, interface, size);
+    };
+    let direct = open_ring(library, interface, &function, size)?;
+    let synthetic = crate::packet::open(interface, RingSize::Small, None)?;
+    Ok(netvsc::join(direct, synthetic))
+}
+
+/// A ring for `interface`, on the device of `physical`.
+fn open_ring(
+    library: Library,
+    interface: &Interface,
+    physical: &Interface,
+    size: RingSize,
+) -> Result<Opened, Obstacle> {
     let queues = fork::withholding_mappings(DEVICE_FILES, || {
-        let (device, port) = discovery::find(library, interface)?;
+        let (device, port) = discovery::find(library, physical)?;
         largest_queues(&Arc::new(device), port, interface, size)
     })?;
     let queues = Arc::new(queues);

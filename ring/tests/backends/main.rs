@@ -39,6 +39,8 @@ mod conformance;
 mod kernel_peer;
 #[cfg(feature = "verbs")]
 mod mlx5;
+#[cfg(feature = "verbs")]
+mod netvsc;
 mod packet;
 mod rig;
 mod segment;
