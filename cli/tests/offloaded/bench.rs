@@ -1,7 +1,7 @@
 //! `warmwire bench` measures what it says. The figures themselves are not judged.
 
 use serde_json::Value;
-use warmwire_harness::{Backend, library, run};
+use warmwire_harness::{Backend, PATIENCE, connectx, library, run, time_limit};
 
 use crate::scene::{Scene, warmwire};
 
@@ -50,6 +50,21 @@ fn test_hosts_give_every_contender_a_row_and_a_plot() {
     // The software device sleeps 26 ms for a ring and its first rule, which a cold connect must show.
     assert!(report["connect"][4]["each_us"][0]["median"].as_f64() > Some(26_000.0));
     assert!(std::fs::read_to_string(plot).unwrap().contains(cold));
+}
+
+#[test]
+fn connects_are_timed_above_the_model_of_a_card_and_labelled_so() {
+    let _limit = time_limit(PATIENCE * 2);
+    connectx::rerun(&[], || {
+        let mut bench = warmwire(&BRIEFLY);
+        bench.args(["connect", "--backend", "verbs", "--json"]);
+        let report: Value = serde_json::from_str(&run(&mut bench).success().stdout).unwrap();
+        let cold = "warmwire verbs, PREWARM=off (modelled)";
+        let expected = ["kernel", "warmwire verbs (modelled)", cold];
+        assert_eq!(names(&report["connect"]), expected);
+        // The model takes 60 ms for a queue pair and three flow tables.
+        assert!(report["connect"][2]["each_us"][0]["median"].as_f64() > Some(60_000.0));
+    });
 }
 
 #[test]
