@@ -7,7 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::thread::{CpuSet, move_into_link_name_space, sched_getcpu, sched_setaffinity};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, CpuSet, capabilities, move_into_link_name_space, sched_getcpu,
+    sched_setaffinity, set_capabilities,
+};
 use warmwire_harness::{
     CLIENT_V4, CLIENT_V6, Host, PATIENCE, Pair, TimeLimit, connectx, time_limit, wait_until,
 };
@@ -72,6 +75,7 @@ pub fn ports(address: IpAddr, first: u16, len: u32) -> Rule {
 
 thread_local! {
     static QUEUES: Cell<u32> = const { Cell::new(1) };
+    static OPENERS_CAPABILITIES: Cell<CapabilitySet> = const { Cell::new(CapabilitySet::all()) };
 }
 
 /// Runs a test on links that have `queues` queues at each end.
@@ -79,6 +83,13 @@ pub fn with_queues(queues: u32, test: impl FnOnce()) {
     let usual = QUEUES.replace(queues);
     test();
     QUEUES.set(usual);
+}
+
+/// Runs a test whose rings are opened with no other capabilities than these.
+pub fn with_capabilities(kept: CapabilitySet, test: impl FnOnce()) {
+    let usual = OPENERS_CAPABILITIES.replace(kept);
+    test();
+    OPENERS_CAPABILITIES.set(usual);
 }
 
 /// The two hosts. The thread that makes them moves into the near one.
@@ -136,7 +147,12 @@ impl Link {
 
     pub fn try_open(&self, config: RingConfig) -> Result<Opened, OpenError> {
         software_device::set("CHARGES", "none");
-        warmwire_ring::open(&self.interface(), config)
+        let (interface, all) = (self.interface(), capabilities(None).unwrap());
+        let effective = all.effective & OPENERS_CAPABILITIES.get();
+        set_capabilities(None, CapabilitySets { effective, ..all }).unwrap();
+        let opened = warmwire_ring::open(&interface, config);
+        set_capabilities(None, all).unwrap();
+        opened
     }
 
     /// Opens a ring that takes `PORT` in both families.

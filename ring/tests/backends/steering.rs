@@ -67,7 +67,7 @@ fn random_segment(random: &mut fastrand::Rng) -> Segment {
     Segment::new(end(33_020..33_028), end(40_956..40_964), b"")
 }
 
-fn random_rules_take_exactly_the_frames_that_they_describe(backend: Backend) {
+pub fn random_rules_take_exactly_the_frames_that_they_describe(backend: Backend) {
     let link = Link::new();
     let (wire, mut lane) = (link.wire(), link.open(backend));
     let random = &mut fastrand::Rng::with_seed(1);
@@ -119,7 +119,7 @@ fn random_rules_take_exactly_the_frames_that_they_describe(backend: Backend) {
     }
 }
 
-fn only_plain_tcp_for_this_station_is_taken(backend: Backend) {
+pub fn only_plain_tcp_for_this_station_is_taken(backend: Backend) {
     let link = Link::new();
     let (wire, mut lane) = (link.wire(), link.open(backend));
     for (family, protocol_offset) in [(V4, 23), (V6, 20)] {

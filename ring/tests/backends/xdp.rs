@@ -13,9 +13,9 @@ use warmwire_ring::{
 use crate::kernel_peer::transfer;
 use crate::packet::drop_capabilities;
 use crate::rig::Family::{self, V4};
-use crate::rig::{FAR_MAC, Lane, Link, NEAR_MAC, PORT, config, with_queues};
+use crate::rig::{FAR_MAC, Lane, Link, NEAR_MAC, PORT, config, with_capabilities, with_queues};
 use crate::segment::{Segment, noise};
-use crate::steering::{probe, stranger};
+use crate::steering::{self, probe, stranger};
 
 /// Turns each named function into a test that is skipped, with a message, unless it is root.
 macro_rules! as_root {
@@ -41,6 +41,7 @@ as_root!(
     an_interface_that_moves_away_takes_no_program_along,
     an_mtu_that_does_not_fit_is_named,
     missing_privileges_are_named_and_leave_nothing_attached,
+    the_documented_capabilities_are_enough,
     a_full_map_refuses_more_and_keeps_what_it_has,
     masks_are_limited_and_their_places_reused,
     only_an_unfinished_checksum_is_called_verified,
@@ -187,6 +188,18 @@ fn missing_privileges_are_named_and_leave_nothing_attached() {
         assert!(error.contains("CAP_BPF"), "{error}");
         wait_until("no program is left", || !has_program(&link.near));
     }
+}
+
+/// Without `CAP_PERFMON`, some kernels take only the program that copies the headers.
+fn the_documented_capabilities_are_enough() {
+    let network = CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
+    with_capabilities(
+        network | CapabilitySet::BPF | CapabilitySet::IPC_LOCK,
+        || {
+            steering::random_rules_take_exactly_the_frames_that_they_describe(Xdp);
+            steering::only_plain_tcp_for_this_station_is_taken(Xdp);
+        },
+    );
 }
 
 fn a_full_map_refuses_more_and_keeps_what_it_has() {

@@ -14,6 +14,7 @@ use super::socket::Socket;
 use crate::Interface;
 use crate::descriptor::Descriptor;
 use crate::error::{ANOTHER_BACKEND, Context, Obstacle};
+use program::Access;
 pub use rules::{Board, Rules};
 use syscall::{MapKind, create_map};
 
@@ -50,7 +51,12 @@ impl Program {
                 patterns: patterns.as_raw_fd(),
                 board: shared.as_raw_fd(),
             };
-            let code = syscall::load_program(&program::build(interface.mac, maps))?;
+            let load = |access| syscall::load_program(&program::build(interface.mac, maps, access));
+            let code =
+                load(Access::Direct).or_else(|refusal| match Errno::from_io_error(&refusal) {
+                    Some(Errno::ACCESS) => load(Access::Copied).map_err(|_| refusal),
+                    _ => Err(refusal),
+                })?;
             std::io::Result::Ok((
                 Self { code, sockets },
                 Rules::new(patterns, Arc::clone(&board)),
@@ -60,9 +66,10 @@ impl Program {
         load()
             .context("cannot load an XDP program")
             .map_err(|obstacle| {
-                obstacle
-                    .cure_for(Errno::PERM, PRIVILEGE)
-                    .cure_for(Errno::ACCESS, PRIVILEGE)
+                obstacle.cure_for(Errno::PERM, PRIVILEGE).cure_for(
+                    Errno::ACCESS,
+                    "give CAP_PERFMON too, or use Linux 5.18 or later",
+                )
             })
     }
 

@@ -2,6 +2,9 @@
 //!
 //! It builds a [`Key`] from the frame, looks it up once for each port mask in use and once as a
 //! flow, and passes to the kernel whatever it does not find.
+//!
+//! It writes its stack only in whole words. Many kernels let only a process with `CAP_PERFMON` load a
+//! program that overwrites a part of one.
 
 use std::mem::offset_of;
 use std::os::fd::RawFd;
@@ -10,8 +13,8 @@ use super::assembler::Condition::{Above, AnyBit, Equal, Unequal};
 use super::assembler::Operation::{Add, And, Move, ShiftLeft};
 use super::assembler::Register::{self, R0, R1, R2, R3, R4, R6, R7, R8, Stack};
 use super::assembler::Width::{U8, U16, U32, U64};
-use super::assembler::{Assembler, Instruction, Label};
-use super::rules::{Key, Layout, MASKS};
+use super::assembler::{Assembler, Instruction, Label, Operand};
+use super::rules::{FLOW, Key, Layout, MASKS};
 use crate::frame;
 
 pub const KEY: usize = size_of::<Key>();
@@ -20,6 +23,7 @@ const XDP_DROP: i32 = 1;
 const XDP_PASS: i32 = 2;
 const MAP_LOOKUP_ELEM: i32 = 1;
 const REDIRECT_MAP: i32 = 51;
+const XDP_LOAD_BYTES: i32 = 189;
 /// Offsets in `struct xdp_md`.
 const DATA: i16 = 0;
 const DATA_END: i16 = 4;
@@ -37,8 +41,20 @@ const PORTS: Register = R7;
 const BOARD: Register = R8;
 
 /// The stack holds the key, and below it the source address until the key needs that.
-const KEY_AT: i16 = -(KEY.next_multiple_of(8) as i16);
+const KEY_AT: i16 = -(KEY as i16);
 const SOURCE_AT: i16 = KEY_AT - 16;
+/// Below that lies the copy of the headers, if one is made. Its IP header is aligned.
+const HEADERS_AT: i16 = SOURCE_AT - (IP + IPV6_HEADER + 8);
+
+/// How the program reads a frame.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    /// Through pointers. Older kernels let only a process with `CAP_PERFMON` add a variable to one,
+    /// and some even compare two.
+    Direct,
+    /// From a copy on the stack, made by a helper that Linux 5.18 added.
+    Copied,
+}
 
 macro_rules! key {
     ($field:ident) => {
@@ -53,13 +69,13 @@ pub struct Maps {
     pub board: RawFd,
 }
 
-pub fn build(mac: [u8; 6], maps: Maps) -> Vec<Instruction> {
+pub fn build(mac: [u8; 6], maps: Maps, access: Access) -> Vec<Instruction> {
     let (mut code, mut pass, mut take) = <(Assembler, Label, Label)>::default();
     code.compute(Move, CONTEXT, R1);
     for offset in (SOURCE_AT..0).step_by(8) {
         code.store(U64, Stack, offset, 0);
     }
-    parse(&mut code, mac, &mut pass);
+    parse(&mut code, mac, access, &mut pass);
     code.load_value(BOARD, maps.board);
     find(&mut code, maps.patterns, &mut take);
     code.bind(pass);
@@ -70,17 +86,19 @@ pub fn build(mac: [u8; 6], maps: Maps) -> Vec<Instruction> {
     code.finish()
 }
 
-fn parse(code: &mut Assembler, mac: [u8; 6], pass: &mut Label) {
+fn parse(code: &mut Assembler, mac: [u8; 6], access: Access, pass: &mut Label) {
     let (mut ipv6, mut ports) = <(Label, Label)>::default();
-    code.load(U32, FRAME, CONTEXT, DATA);
-    code.load(U32, FRAME_END, CONTEXT, DATA_END);
-    require_bytes(code, IP + IPV4_HEADER, pass);
+    if access == Access::Direct {
+        code.load(U32, FRAME, CONTEXT, DATA);
+        code.load(U32, FRAME_END, CONTEXT, DATA_END);
+    }
+    require_bytes(code, access, IP + IPV4_HEADER, pass);
     for (offset, pair) in (0..).step_by(2).zip(mac.as_chunks().0) {
         code.load(U16, R4, FRAME, offset);
         code.jump_if(R4, Unequal, i32::from(u16::from_ne_bytes(*pair)), pass);
     }
     code.load(U16, R4, FRAME, frame::ETHER_TYPE_OFFSET as i16);
-    code.store(U16, Stack, key!(ether_type), R4);
+    code.store(U64, Stack, key!(kind), R4);
     code.jump_if(R4, Equal, on_the_wire(frame::IPV6), &mut ipv6);
     code.jump_if(R4, Unequal, on_the_wire(frame::IPV4), pass);
 
@@ -91,13 +109,19 @@ fn parse(code: &mut Assembler, mac: [u8; 6], pass: &mut Label) {
     code.load(U8, R4, FRAME, IP);
     code.compute(And, R4, 0x0f);
     code.compute(ShiftLeft, R4, 2);
-    code.compute(Add, FRAME, R4);
-    require_bytes(code, IP + 4, pass);
+    // Moves the frame's start on by the length of the IP header.
+    match access {
+        Access::Direct => {
+            code.compute(Add, FRAME, R4);
+            require_bytes(code, access, IP + 4, pass);
+        }
+        Access::Copied => copy_headers(code, R4, IP + 4, pass),
+    }
     code.load(U32, PORTS, FRAME, IP);
     code.jump(&mut ports);
 
     code.bind(ipv6);
-    require_bytes(code, IP + IPV6_HEADER + 4, pass);
+    require_bytes(code, access, IP + IPV6_HEADER + 4, pass);
     require_tcp(code, IP + 6, pass);
     save_addresses(code, IP + 8, 16);
     code.load(U32, PORTS, FRAME, IP + IPV6_HEADER);
@@ -107,9 +131,11 @@ fn parse(code: &mut Assembler, mac: [u8; 6], pass: &mut Label) {
 /// Jumps to `take` if a rule matches, and otherwise falls through.
 fn find(code: &mut Assembler, patterns: RawFd, take: &mut Label) {
     let mut look_up = |code: &mut Assembler, mask: Register| {
-        code.store(U32, Stack, key!(mask), mask);
+        code.compute(Move, R3, mask);
+        code.compute(ShiftLeft, R3, 32);
         code.compute(And, mask, PORTS);
-        code.store(U32, Stack, key!(ports), mask);
+        code.compute(Add, mask, R3);
+        code.store(U64, Stack, key!(ports), mask);
         code.load_map(R1, patterns);
         code.compute(Move, R2, Stack);
         code.compute(Add, R2, i32::from(KEY_AT));
@@ -129,7 +155,9 @@ fn find(code: &mut Assembler, patterns: RawFd, take: &mut Label) {
         code.bind(unused);
     }
     copy(code, Stack, SOURCE_AT, key!(remote), 16);
-    code.store(U16, Stack, key!(is_flow), 1);
+    code.load(U64, R4, Stack, key!(kind));
+    code.compute(Add, R4, FLOW as i32);
+    code.store(U64, Stack, key!(kind), R4);
     code.compute(Move, R4, -1);
     look_up(code, R4);
 }
@@ -147,10 +175,28 @@ fn redirect(code: &mut Assembler, sockets: RawFd) {
     code.exit();
 }
 
-fn require_bytes(code: &mut Assembler, len: i16, pass: &mut Label) {
+/// Makes `len` bytes readable at [`FRAME`], or passes the frame if it is shorter.
+fn require_bytes(code: &mut Assembler, access: Access, len: i16, pass: &mut Label) {
+    if access == Access::Copied {
+        return copy_headers(code, 0, len, pass);
+    }
     code.compute(Move, R4, FRAME);
     code.compute(Add, R4, i32::from(len));
     code.jump_if(R4, Above, FRAME_END, pass);
+}
+
+fn copy_headers(code: &mut Assembler, offset: impl Into<Operand>, len: i16, pass: &mut Label) {
+    let point_at_copy = |code: &mut Assembler, register| {
+        code.compute(Move, register, Stack);
+        code.compute(Add, register, i32::from(HEADERS_AT));
+    };
+    code.compute(Move, R1, CONTEXT);
+    code.compute(Move, R2, offset);
+    point_at_copy(code, R3);
+    code.compute(Move, R4, i32::from(len));
+    code.call(XDP_LOAD_BYTES);
+    code.jump_if(R0, Unequal, 0, pass);
+    point_at_copy(code, FRAME);
 }
 
 fn require_tcp(code: &mut Assembler, offset: i16, pass: &mut Label) {
@@ -163,10 +209,11 @@ fn save_addresses(code: &mut Assembler, source: i16, len: i16) {
     copy(code, FRAME, source + len, key!(local), len);
 }
 
+/// Fills whole words of the stack with an address of 4 or 16 bytes.
 fn copy(code: &mut Assembler, base: Register, from: i16, to: i16, len: i16) {
-    for word in (0..len).step_by(4) {
-        code.load(U32, R4, base, from + word);
-        code.store(U32, Stack, to + word, R4);
+    for word in (0..len).step_by(8) {
+        code.load(if len == 4 { U32 } else { U64 }, R4, base, from + word);
+        code.store(U64, Stack, to + word, R4);
     }
 }
 

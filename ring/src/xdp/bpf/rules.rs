@@ -20,22 +20,41 @@ pub const MASKS: usize = 16;
 /// Tells an empty mask from an unused slot.
 const IN_USE: u64 = 1 << 32;
 
-/// A pattern. Addresses, ports and the type are as on the wire.
+/// Marks the key of one connection.
+pub const FLOW: u64 = 1 << 16;
+
+/// A pattern. Each part has the value that the program gets by loading it from a frame.
 #[repr(C)]
 pub struct Key {
-    pub ether_type: u16,
-    pub is_flow: u16,
-    pub ports: [[u8; 2]; 2],
-    pub mask: u32,
-    pub local: [u8; 16],
-    pub remote: [u8; 16],
+    /// The EtherType, and [`FLOW`].
+    pub kind: u64,
+    /// Both ports in the lower half, and their mask in the upper.
+    pub ports: u64,
+    pub local: [u64; 2],
+    pub remote: [u64; 2],
+}
+
+impl Key {
+    fn is_flow(&self) -> bool {
+        self.kind & FLOW != 0
+    }
+
+    /// The mask as the board holds it.
+    fn board_word(&self) -> u64 {
+        IN_USE | self.ports >> 32
+    }
 }
 
 impl From<&Pattern> for Key {
     fn from(pattern: &Pattern) -> Self {
-        let padded = |address: IpAddr| match address {
-            IpAddr::V4(address) => (u128::from(address.to_bits()) << 96).to_be_bytes(),
-            IpAddr::V6(address) => address.octets(),
+        let words = |address: IpAddr| match address {
+            IpAddr::V4(address) => [address.to_bits().to_be().into(), 0],
+            IpAddr::V6(address) => {
+                [64, 0].map(|shift| ((address.to_bits() >> shift) as u64).to_be())
+            }
+        };
+        let both = |first: u16, second: u16| {
+            u64::from((u32::from(first) << 16 | u32::from(second)).to_be())
         };
         let ether_type = if pattern.local.is_ipv4() {
             frame::IPV4
@@ -44,12 +63,11 @@ impl From<&Pattern> for Key {
         };
         let (source, destination) = (pattern.remote_port, pattern.local_port);
         Self {
-            ether_type: ether_type.to_be(),
-            is_flow: pattern.remote.is_some().into(),
-            ports: [source.value, destination.value].map(u16::to_be_bytes),
-            mask: (u32::from(source.mask) << 16 | u32::from(destination.mask)).to_be(),
-            local: padded(pattern.local),
-            remote: pattern.remote.map(padded).unwrap_or_default(),
+            kind: u64::from(ether_type.to_be()) | pattern.remote.map_or(0, |_| FLOW),
+            ports: both(source.mask, destination.mask) << 32
+                | both(source.value, destination.value),
+            local: words(pattern.local),
+            remote: pattern.remote.map(words).unwrap_or_default(),
         }
     }
 }
@@ -106,14 +124,14 @@ impl Rules {
     }
 
     fn add(&mut self, key: &Key) -> Result<()> {
-        let word = IN_USE | u64::from(key.mask);
-        let slot = match key.is_flow {
-            0 => Some(
+        let word = key.board_word();
+        let slot = match key.is_flow() {
+            false => Some(
                 self.slot_holding(word)
                     .or_else(|| self.slot_holding(0))
                     .ok_or(Errno::TOOBIG)?,
             ),
-            _ => None,
+            true => None,
         };
         // SAFETY: the map was made for such keys, and values of one byte.
         unsafe { syscall::update(&self.map, key, &0u8) }?;
@@ -129,8 +147,8 @@ impl Rules {
         // SAFETY: as in `add`.
         let _ = unsafe { syscall::delete(&self.map, key) };
         self.held -= 1;
-        if key.is_flow == 0
-            && let Some(slot) = self.slot_holding(IN_USE | u64::from(key.mask))
+        if !key.is_flow()
+            && let Some(slot) = self.slot_holding(key.board_word())
         {
             self.users[slot] -= 1;
             if self.users[slot] == 0 {
