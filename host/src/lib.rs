@@ -6,6 +6,7 @@ pub mod handoff;
 pub mod icmp;
 pub mod keeper;
 pub mod network;
+pub mod platform;
 pub mod rules;
 pub mod settings;
 mod sockopt;

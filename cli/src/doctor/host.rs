@@ -26,6 +26,9 @@ pub fn examine(reading: &Reading, network: &Network, backends: &[Backend]) -> Se
         Ok(path) => Finding::new(Fine, "library", path.to_string_lossy()),
         Err(error) => Finding::new(Problem, "library", format!("{error:#}")),
     }];
+    if let Err(too_old) = warmwire_host::platform::check() {
+        findings.push(Finding::new(Problem, "system", too_old.to_string()).cure("upgrade it"));
+    }
     findings.extend(environment(reading, network));
     findings.push(privileges(held));
     findings.push(locked_memory(held, pins_memory));

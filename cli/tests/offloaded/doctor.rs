@@ -84,6 +84,7 @@ fn each_obstacle_is_a_problem_with_a_cure() {
         );
     };
     expect_problem(&["setpriv", "--bounding-set", "-all"], "capabilities");
+    expect_problem(&["setarch", "--uname-2.6"], "system");
     expect_problem(&["WARMWIRE_RULES=/absent"], "rules");
     net.client.sh("nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; policy drop; }'");
     expect_problem(&[], "firewall");
