@@ -48,8 +48,10 @@ impl Blocked {
 
     /// Waits until the thread sleeps, spins or has ended.
     pub fn wait(&self) {
-        // Far more than any call needs before it starts to wait.
-        const SPINNING: Duration = Duration::from_millis(5);
+        // Far more than any call needs before it starts to wait. By default a spin soon ends in sleep,
+        // so much more can be allowed, as an emulated or preempted virtual processor needs.
+        let spins_long = std::env::var("WARMWIRE_SPIN_US").is_ok_and(|span| span != "0");
+        let spinning = Duration::from_millis(if spins_long { 5 } else { 2000 });
         let read = |file| std::fs::read_to_string(format!("/proc/self/task/{}/{file}", self.id));
         let start = self.processor_time();
         until("the thread blocks", || {
@@ -58,7 +60,7 @@ impl Blocked {
             let words: Vec<_> = call.split(' ').collect();
             let on_lock = words[0] == SYS_futex.to_string() && words[4] == "0x0";
             let sleeps = read("stat").map_or(true, |stat| stat.contains(") S "));
-            sleeps && !on_lock || self.processor_time().saturating_sub(start) > SPINNING
+            sleeps && !on_lock || self.processor_time().saturating_sub(start) > spinning
         });
     }
 

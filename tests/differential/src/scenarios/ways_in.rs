@@ -180,7 +180,9 @@ fn preadv2_and_pwritev2_flags(net: Net) {
         see!(call!(preadv2(ours.fd, parts.as_ptr(), 1, -1, flags)));
         see!(call!(pwritev2(ours.fd, parts.as_ptr(), 1, -1, flags)));
     }
-    see!(peer.recv(4, MSG_WAITALL));
+    call!(shutdown(ours.fd, SHUT_WR)).must();
+    // Before Linux 6.4 a socket refuses `RWF_NOWAIT`, and one byte fewer has been sent.
+    see!(peer.recv(9, MSG_WAITALL));
 }
 
 fn file_of(len: usize) -> Socket {
