@@ -10,7 +10,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 use warmwire_harness::{
-    Backend, Host, PATIENCE, Process, Routed, SERVER_V4, SERVER_V6, TcpCounters, run, skip,
+    Backend, Host, PATIENCE, Pair, Process, Routed, SERVER_V4, SERVER_V6, TcpCounters, run, skip,
     wait_until,
 };
 
@@ -44,7 +44,11 @@ pub struct Stage {
 impl Stage {
     /// Two hosts on one link. If both backends offload, they must be the same.
     pub fn new(client: Backend, server: Backend) -> Self {
-        let pair = offloading(client, server).pair();
+        Self::on(offloading(client, server).pair(), client, server)
+    }
+
+    /// The same, on a link of the caller's.
+    pub fn on(pair: Pair, client: Backend, server: Backend) -> Self {
         let hosts = [(pair.client, client), (pair.server, server)];
         Self::assemble(hosts, None, SERVER_V4.into(), SERVER_V6.into())
     }

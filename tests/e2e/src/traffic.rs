@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::ops::RangeInclusive;
 use std::thread;
 
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -63,6 +64,19 @@ pub fn stream_through(mut stream: &TcpStream, len: usize) -> io::Result<()> {
         writer.join().expect("the writer does not panic")
     })?;
     assert_pattern(&echoed, len);
+    Ok(())
+}
+
+/// Sends an echo server one message of each length, and checks each answer before the next.
+pub fn every_size(mut stream: &TcpStream, lengths: RangeInclusive<usize>) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let (bytes, mut answer) = (pattern(2 * lengths.end()), vec![0; *lengths.end()]);
+    for len in lengths {
+        let message = &bytes[len..2 * len];
+        stream.write_all(message)?;
+        stream.read_exact(&mut answer[..len])?;
+        assert!(answer[..len] == *message, "{len} bytes came back altered");
+    }
     Ok(())
 }
 

@@ -131,11 +131,15 @@ impl Host {
              ip link set {name} up"
         ));
         peer.sh(&format!("ip link set {peer_name} up"));
-        for (host, name) in [(self, name), (peer, peer_name)] {
-            // The link-local address comes last of all that the kernel does for a new link.
-            let show = format!("ip -6 address show dev {name} scope link -tentative");
-            wait_until("the link is up", || host.sh(&show).contains("state UP"));
-        }
+        self.wait_for_link(name);
+        peer.wait_for_link(peer_name);
+    }
+
+    /// Waits until an interface that was set up can be used.
+    pub fn wait_for_link(&self, name: &str) {
+        // The link-local address comes last of all that the kernel does for a new link.
+        let show = format!("ip -6 address show dev {name} scope link -tentative");
+        wait_until("the link is up", || self.sh(&show).contains("state UP"));
     }
 
     pub(crate) fn proc_net(&self, name: &str) -> String {

@@ -20,6 +20,7 @@
 //! ```
 
 mod backend;
+mod cards;
 pub mod connectx;
 mod counters;
 mod host;
@@ -30,6 +31,7 @@ mod skip;
 mod topology;
 
 pub use backend::{Backend, is_real_root, library};
+pub use cards::take_cards;
 pub use counters::TcpCounters;
 pub use host::Host;
 pub use limit::{PATIENCE, TimeLimit, time_limit, wait_until};

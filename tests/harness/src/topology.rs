@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use crate::Host;
+use crate::{Host, take_cards};
 
 /// The client's IPv4 address in every topology.
 pub const CLIENT_V4: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
@@ -31,6 +31,22 @@ impl Pair {
     pub fn with_queues(queues: u32) -> Self {
         let (client, server) = (Host::new(), Host::new());
         client.link("eth0", &server, "eth0", &queue_options(queues));
+        Self::addressed(client, server)
+    }
+
+    /// A pair that is joined by two of a guest's cards, in place of veth: see [`take_cards`].
+    pub fn on_cards(model: &str, mtu: usize) -> Self {
+        let (client, server) = (Host::new(), Host::new());
+        take_cards(model, 0, [&client, &server], "eth0");
+        for host in [&client, &server] {
+            host.sh(&format!("ip link set eth0 mtu {mtu} up"));
+        }
+        client.wait_for_link("eth0");
+        server.wait_for_link("eth0");
+        Self::addressed(client, server)
+    }
+
+    fn addressed(client: Host, server: Host) -> Self {
         add_addresses(&client, "eth0", CLIENT_V4, CLIENT_V6);
         add_addresses(&server, "eth0", SERVER_V4, SERVER_V6);
         Self { client, server }

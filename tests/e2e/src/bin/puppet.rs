@@ -54,6 +54,9 @@ impl Puppet {
             ["serve", address, ref options @ ..] => serve(listen(address, options)?),
             ["talk"] => traffic::talk(self.stream()?, 40)?,
             ["stream", len] => traffic::stream_through(self.stream()?, parse(len)?)?,
+            ["sizes", least, most] => {
+                traffic::every_size(self.stream()?, parse(least)?..=parse(most)?)?
+            }
             ["mss"] => {
                 return Ok(socket2::SockRef::from(self.stream()?)
                     .tcp_mss()?

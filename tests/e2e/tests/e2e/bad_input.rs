@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use warmwire_e2e::Stage;
-use warmwire_harness::{Backend, PATIENCE, run, time_limit};
+use warmwire_harness::{Backend, PATIENCE, library, run, time_limit};
 
 use crate::{PEER, caller, listener};
 
@@ -47,6 +47,18 @@ fn with(name: &str, value: &str) -> impl Fn(&Stage) -> Command {
         let mut client = stage.client.program(PEER);
         client.env(name, value);
         client
+    }
+}
+
+#[test]
+#[ignore = "needs a guest: scripts/test-guests 5.10"]
+fn linux_5_10() {
+    let _limit = time_limit(PATIENCE);
+    let stage = Stage::client_on(Backend::Packet);
+    let report = run(stage.client.command(library("warmwire")).arg("doctor"));
+    assert_eq!(report.status.code(), Some(1));
+    for words in ["this is Linux 5.10", "needs Linux 5.14"] {
+        assert!(report.stdout.contains(words), "{}", report.stdout);
     }
 }
 

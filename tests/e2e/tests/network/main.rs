@@ -2,6 +2,7 @@
 //! on the plain kernel, whose behaviour is the specification.
 
 mod changes;
+mod drivers;
 mod errors;
 mod faults;
 mod firewall;
