@@ -183,7 +183,7 @@ impl Results {
         if contenders.any(|contender| contender.modelled) {
             writeln!(
                 output,
-                "\nModelled: from the software verbs device, not from a NIC."
+                "\nModelled: from the software verbs device or the model of a card, not from a NIC."
             )?;
         }
         Ok(())

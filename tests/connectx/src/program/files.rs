@@ -48,12 +48,20 @@ impl DeviceFiles {
     }
 
     /// Shows device `index` to libibverbs.
-    pub fn add(&self, index: usize, card: Card) -> io::Result<()> {
+    pub fn add(&self, index: usize, card: Card, guid: [u8; 8]) -> io::Result<()> {
         let (vendor, device) = (Card::PCI_VENDOR, card.pci_device());
         let alias = format!("pci:v{vendor:08X}d{device:08X}sv{vendor:08X}sd00000001bc02sc00i00");
         let name = format!("mlx5_{index}");
+        let groups = guid
+            .chunks(2)
+            .map(|it| format!("{:02x}{:02x}", it[0], it[1]));
+        let guid = groups.collect::<Vec<_>>().join(":");
         readable_by_all(|| {
-            for (file, text) in [("node_type", "1: CA"), ("device/modalias", &alias)] {
+            for (file, text) in [
+                ("node_type", "1: CA"),
+                ("node_guid", &guid),
+                ("device/modalias", &alias),
+            ] {
                 publish(&format!("class/infiniband/{name}/{file}"), text)?;
             }
             for (file, text) in [
