@@ -27,7 +27,7 @@ pub struct Device {
     /// Its interface is gone.
     pub is_removed: bool,
     monitor: Monitor,
-    /// Opened for the first queue pair.
+    /// Open while there are queue pairs.
     port: Option<Port>,
     outbox: Outbox,
 }
@@ -156,6 +156,14 @@ impl Device {
                 self.remove_rule(rule, *pair, journal);
             }
             (context.pairs.keys()).for_each(|&pair| context.note_retirement(pair, journal));
+        }
+        // A card that nobody uses leaves no socket and no nftables table in the namespace.
+        if self
+            .contexts
+            .values()
+            .all(|context| context.pairs.is_empty())
+        {
+            self.port = None;
         }
     }
 }
