@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, Result};
 
+use crate::Interface;
 use crate::netlink::{Channel, Request};
 
 /// Copper links negotiate for several seconds.
@@ -42,15 +43,21 @@ impl LinkState {
     }
 }
 
-/// Waits until an interface that is up can send, and says whether it came to that in time. The
-/// carrier may have been missing before we attached, since another program's exit restarts the link too.
-pub fn wait_for_carrier(interface: u32) -> bool {
-    let began = Instant::now();
-    while LinkState::of(interface).is_ok_and(|link| link.awaits_carrier()) {
+/// Waits until an interface that is up can send, or warns. The carrier may have been missing before we
+/// attached, since another program's exit restarts the link too.
+pub fn wait_for_carrier(interface: &Interface) {
+    let awaits_carrier = || LinkState::of(interface.index).is_ok_and(|link| link.awaits_carrier());
+    if !awaits_carrier() {
+        return;
+    }
+    let (name, began) = (&interface.name, Instant::now());
+    tracing::info!("waiting for the carrier of {name}");
+    while awaits_carrier() {
         if began.elapsed() > CARRIER_LIMIT {
-            return false;
+            return tracing::warn!(
+                "{name} has no carrier; check its cable, or leave it out of WARMWIRE_INTERFACES"
+            );
         }
         let _ = rustix::thread::nanosleep(&CARRIER_PAUSE.try_into().unwrap_or_default());
     }
-    true
 }

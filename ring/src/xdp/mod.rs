@@ -79,11 +79,8 @@ pub fn open(interface: &Interface, size: RingSize) -> Result<Opened, Obstacle> {
         frames = plan.receive_frames,
         "attached an XDP program"
     );
-    if !driver.is_virtual && !link::wait_for_carrier(index) {
-        tracing::warn!(
-            "{} has no carrier; check its cable, or leave it out of WARMWIRE_INTERFACES",
-            interface.name
-        );
+    if !driver.is_virtual {
+        link::wait_for_carrier(interface);
     }
     let ring = XdpRing {
         link: Some(link),

@@ -3,6 +3,7 @@
 //! The client host has the library, and the server host is a plain peer.
 
 use std::net::UdpSocket;
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
@@ -10,7 +11,9 @@ use warmwire_e2e::Stage;
 use warmwire_e2e::servers::{curl, nginx};
 use warmwire_e2e::traffic::{assert_pattern, pattern};
 use warmwire_harness::Backend::{self, Kernel, Packet, Xdp};
-use warmwire_harness::{CLIENT_V4, Host, PATIENCE, Pair, SERVER_V4, library, run, time_limit};
+use warmwire_harness::{
+    CLIENT_V4, Host, PATIENCE, Pair, Process, SERVER_V4, library, run, time_limit,
+};
 
 use crate::rig::*;
 
@@ -209,17 +212,20 @@ fn curl_downloads_from_nginx_with_zero_copy_at_both_ends(model: &str) {
     stage.assert_carried();
 }
 
-/// The second program starts while the link is still down from the exit of the first.
+/// The emulated card is back sooner than a program starts. So the link is held dormant, as it is
+/// during 802.1X authentication, until the library is seen to wait.
 fn main_begins_once_the_carrier_is_back(model: &str) {
     let net = Pair::on_cards(model, 1500);
     let before = carrier_changes(&net.client);
-    for _ in 0..2 {
-        let mut cat = net.client.preloaded(Xdp, "cat");
-        cat.env("WARMWIRE_PREWARM", "always")
-            .env("WARMWIRE_REQUIRE", "1");
-        let state = run(cat.arg("/sys/class/net/eth0/operstate")).success();
-        assert_eq!((&*state.stdout, &*state.stderr), ("up\n", ""));
-    }
+    net.client.sh("ip link set eth0 mode dormant state dormant");
+    let mut cat = net.client.preloaded(Xdp, "cat");
+    cat.envs([("WARMWIRE_PREWARM", "always"), ("WARMWIRE_LOG", "info")]);
+    let mut cat = Process::spawn(cat.arg("/sys/class/net/eth0/operstate"));
+    cat.wait_for_output("waiting for the carrier of eth0");
+    net.client.sh("ip link set eth0 mode default state up");
+    let done = cat.wait().success();
+    assert_eq!(done.stdout, "up\n", "{}", done.stderr);
+    assert!(!done.stderr.contains("no carrier"), "{}", done.stderr);
     assert_ne!(
         carrier_changes(&net.client),
         before,
@@ -227,20 +233,30 @@ fn main_begins_once_the_carrier_is_back(model: &str) {
     );
 }
 
-/// A driver that finds the fill ring empty asks for a system call at every poll.
+/// A driver that finds the fill ring empty asks for a system call at every poll. With too little
+/// locked memory it does find it so, which shows that the kernel counts that.
 fn the_longest_ring_of_the_card_is_filled(model: &str) {
     let net = Pair::on_cards(model, 1500);
     net.client.sh("ethtool -G eth0 rx 4096");
     let _server = Puppet::serving(&net.server, Kernel);
-    let mut program = Puppet::start(&net.client, Xdp);
-    program.calls(V4);
-    assert_zero_copy(&net.client);
-    let sockets = xdp_sockets(&net.client);
-    let counts: Vec<_> = sockets.split("rx fill ring empty:").skip(1).collect();
-    assert!(
-        !counts.is_empty() && counts.iter().all(|count| count.starts_with("0,")),
-        "{sockets}"
-    );
-    program.process.wait();
+    let ran_dry = |limits: &str| {
+        // The library enters only after the limits are set.
+        let mut command = net.client.command("prlimit");
+        command.args(limits.split(' ')).arg("env");
+        for (name, value) in Xdp.preload(&mut Command::new(PUPPET)).get_envs() {
+            command.arg(format!("{}={}", name.display(), value.unwrap().display()));
+        }
+        let mut program = Puppet::spawn(&net.client, Xdp, command.arg(PUPPET));
+        program.calls(V4);
+        assert_zero_copy(&net.client);
+        let sockets = xdp_sockets(&net.client);
+        program.process.wait().success();
+        let mut counts = sockets.split("rx fill ring empty:").skip(1);
+        counts.any(|count| !count.starts_with("0,"))
+    };
+    assert!(!ran_dry("--memlock=unlimited"));
+    assert!(ran_dry(
+        "--memlock=12000000 setpriv --bounding-set=-ipc_lock"
+    ));
     net.client.sh("ethtool -G eth0 rx 256");
 }
