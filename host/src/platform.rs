@@ -1,6 +1,12 @@
-//! The oldest Linux and glibc that warmwire runs on.
+//! The oldest Linux and glibc that warmwire runs on, and where the supported kernels differ.
 
 use std::ffi::CStr;
+use std::io::IoSliceMut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use warmwire_ring::descriptor::Descriptor;
 
 /// The keeper tells network namespaces apart by `SO_NETNS_COOKIE`, which this release added. The
 /// nftables tables that end with their owner are a little older.
@@ -25,6 +31,29 @@ pub fn check() -> Result<(), TooOld> {
     // SAFETY: glibc returns a string constant.
     let glibc = unsafe { CStr::from_ptr(libc::gnu_get_libc_version()) };
     require("glibc", glibc, OLDEST_GLIBC)
+}
+
+/// Whether the kernel's sockets refuse `RWF_NOWAIT` with `EOPNOTSUPP`, as those of Linux 6.1 do.
+/// Distributions backport such changes, so it tries one. Once one has accepted, this is one load.
+pub fn sockets_refuse_nowait() -> bool {
+    static HAS_ACCEPTED: AtomicBool = AtomicBool::new(false);
+    if HAS_ACCEPTED.load(Relaxed) {
+        return false;
+    }
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = socket_with(AddressFamily::UNIX, SocketType::DGRAM, flags, None);
+    let Some(socket) = socket.ok().and_then(|socket| Descriptor::keep(socket).ok()) else {
+        return false;
+    };
+    // The largest offset stands for the file's own position.
+    let read = preadv2(
+        &socket,
+        &mut [IoSliceMut::new(&mut [0])],
+        u64::MAX,
+        ReadWriteFlags::NOWAIT,
+    );
+    HAS_ACCEPTED.store(read == Err(Errno::AGAIN), Relaxed);
+    read == Err(Errno::OPNOTSUPP)
 }
 
 /// A release that cannot be read is given the benefit of the doubt.
@@ -58,6 +87,25 @@ mod tests {
         }
         for release in [c"5.13.19", c"5.9", c"4.18.0-553.el8.x86_64"] {
             assert!(require("Linux", release, OLDEST_LINUX).is_err());
+        }
+    }
+
+    #[test]
+    fn nowait_is_refused_exactly_where_a_tcp_socket_refuses_it() {
+        let tcp = rustix::net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+        let read = preadv2(
+            tcp,
+            &mut [IoSliceMut::new(&mut [0])],
+            u64::MAX,
+            ReadWriteFlags::NOWAIT,
+        );
+        for _ in 0..2 {
+            let expected = if sockets_refuse_nowait() {
+                Errno::OPNOTSUPP
+            } else {
+                Errno::NOTCONN
+            };
+            assert_eq!(read, Err(expected));
         }
     }
 

@@ -181,7 +181,7 @@ fn preadv2_and_pwritev2_flags(net: Net) {
         see!(call!(pwritev2(ours.fd, parts.as_ptr(), 1, -1, flags)));
     }
     call!(shutdown(ours.fd, SHUT_WR)).must();
-    // Before Linux 6.4 a socket refuses `RWF_NOWAIT`, and one byte fewer has been sent.
+    // On Linux 6.1 a socket refuses `RWF_NOWAIT`, and one byte fewer has been sent.
     see!(peer.recv(9, MSG_WAITALL));
 }
 
