@@ -3,6 +3,8 @@
 pub const PAGE: usize = 4096;
 /// Free pages that are kept, so that a bulk transfer does not allocate: 16 MiB.
 const SPARE: usize = 4096;
+/// Pages that may still be made once memory has run out, so that room which was promised is there.
+const SLACK: usize = 64;
 
 pub type Page = Box<Block>;
 
@@ -35,17 +37,29 @@ pub struct Pool {
     used: usize,
     /// The most pages that may be in use, indexed by `Priority`.
     caps: [usize; 9],
+    /// The caps that hold while there is memory.
+    full_caps: [usize; 9],
+    /// Whether this many more bytes could be allocated.
+    pub has_room: fn(usize) -> bool,
 }
 
 impl Pool {
     pub fn new(bytes: usize) -> Self {
+        let caps = std::array::from_fn(|eighths| (bytes / PAGE * eighths).div_ceil(8));
         Self {
             free: None,
             made: 0,
 
             used: 0,
-            caps: std::array::from_fn(|eighths| (bytes / PAGE * eighths).div_ceil(8)),
+            caps,
+            full_caps: caps,
+            has_room: |_| true,
         }
+    }
+
+    /// Undoes the lowering of the caps that follows a lack of memory.
+    pub fn restore_caps(&mut self) {
+        self.caps = self.full_caps;
     }
 
     /// Makes and touches pages until `pages` are free.
@@ -100,6 +114,9 @@ impl Pool {
 
     #[cold]
     fn make(&mut self) -> Page {
+        if !(self.has_room)(size_of::<Block>()) {
+            self.caps = self.caps.map(|cap| cap.min(self.made + SLACK));
+        }
         self.made += 1;
         // Not zero, which an allocator could provide without touching the memory.
         Box::new(Block {

@@ -87,18 +87,24 @@ impl Connection {
             return Err(self.refuse_send());
         }
         if let [buffer] = buffers
-            && (1..=self.room()).contains(&buffer.len())
-            && self.tx.pages.write(
-                &mut shared.pool,
-                Priority::Backlog,
-                self.tx.buffered as usize,
-                buffer,
-            ) == buffer.len()
+            && self.send_whole(shared, buffer, more)
         {
-            self.on_written(shared, buffer.len(), more);
             return Ok(buffer.len());
         }
         self.send_pieces(shared, now, buffers, more)
+    }
+
+    /// Queues all of `bytes`, or none.
+    #[inline(always)]
+    pub fn send_whole(&mut self, shared: &mut Shared, bytes: &[u8], more: bool) -> bool {
+        let (pool, offset) = (&mut shared.pool, self.tx.buffered as usize);
+        let fits = self.may_send()
+            && (1..=self.room()).contains(&bytes.len())
+            && self.tx.pages.write(pool, Priority::Backlog, offset, bytes) == bytes.len();
+        if fits {
+            self.on_written(shared, bytes.len(), more);
+        }
+        fits
     }
 
     #[inline(never)]

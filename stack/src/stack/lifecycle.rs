@@ -8,7 +8,11 @@ use crate::{Instant, Path, State};
 
 impl Stack {
     pub(super) fn is_full(&self) -> bool {
-        self.connections.len() >= self.shared.limits.connections.min(u32::MAX as usize)
+        let count = self.connections.len();
+        // The table doubles, and those beside it are smaller.
+        let can_grow = || (self.shared.pool.has_room)(3 * count.max(1) * size_of::<Connection>());
+        count >= self.shared.limits.connections.min(u32::MAX as usize)
+            || (count == self.connections.capacity() && !can_grow())
     }
 
     /// Makes a connection that is not in the flow table yet.

@@ -118,6 +118,16 @@ impl Stack {
         self.time_wait.reserve(count.min(shared.limits.time_wait));
     }
 
+    /// Has the stack ask `has_room` before it allocates that many bytes for buffers or connections.
+    ///
+    /// After a refusal it takes no more connections than it has room for, and its buffers stop
+    /// growing within 260 KiB: segments are dropped and sends would block. Call this again to let
+    /// the buffers grow once more.
+    pub fn guard_memory(&mut self, has_room: fn(usize) -> bool) {
+        self.shared.pool.has_room = has_room;
+        self.shared.pool.restore_caps();
+    }
+
     /// Every flow that incoming frames can reach, half-open and TIME_WAIT ones included.
     pub fn flows(&self) -> impl Iterator<Item = (Flow, State)> {
         let connections = self.connections.iter().map(|(_, connection)| connection);

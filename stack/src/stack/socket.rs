@@ -70,6 +70,13 @@ impl Stack {
         connection.send(shared, now, buffers, more)
     }
 
+    /// Like [`send`](Self::send) if that would take all of `bytes`. Otherwise it changes nothing,
+    /// and gives false.
+    #[inline]
+    pub fn send_whole(&mut self, id: ConnectionId, bytes: &[u8], more: bool) -> bool {
+        (self.held_mut(id)).is_ok_and(|(held, shared)| held.send_whole(shared, bytes, more))
+    }
+
     /// How much [`send`](Self::send) would take now, at least.
     pub fn send_room(&self, id: ConnectionId) -> usize {
         self.held(id)
