@@ -1,24 +1,29 @@
-//! `libwarmwire.so`: libc hooks → descriptor table → socket semantics and waiting → lanes.
+//! `libwarmwire.so`. `docs/architecture.md` explains the design.
 //!
-//! `docs/architecture.md` explains the design. Locks are taken in this order: warming, registry,
-//! a lane's gate, a lane, the network; the rest are leaves.
+//! The modules are layers, listed from the top. Each uses only those below it, and the transports do
+//! not use each other; `tests/layers.rs` checks both. News travels up as return values.
 
 // Unit tests must not hook their own process, which leaves most of the crate without a caller.
-#![cfg_attr(test, allow(dead_code, unused_imports))]
+#![cfg_attr(test, allow(dead_code, unused_imports, unused_macros))]
 
 #[cfg(not(all(target_arch = "x86_64", target_os = "linux", target_env = "gnu")))]
 compile_error!("the preload library supports only x86-64 Linux with glibc");
 
-mod engine;
 #[cfg(not(test))]
-mod hooks;
+mod entry;
+
+mod calls;
+
+mod engine;
+
+mod tcp;
+
+mod transport;
+
 mod lane;
-mod listener;
-mod process;
-mod reason;
-mod report;
-mod runtime;
-mod socket;
-mod startup;
-mod table;
-mod wait;
+
+mod readiness;
+
+mod descriptors;
+
+mod sys;

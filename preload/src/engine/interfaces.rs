@@ -1,32 +1,28 @@
 //! Chooses interfaces, and opens lanes on them.
 
-use rustix::thread::{CapabilitySet, capabilities};
+use rustix::thread::CapabilitySet;
 use warmwire_host::network::Link;
 use warmwire_ring::{Backend, Interface, Opened, RingConfig};
 
-use super::warm::{self, Obstacle, during};
-use super::{Engine, Source};
-use crate::lane::Lane;
-use crate::runtime;
-use crate::startup::settings;
+use super::Engine;
+use super::warm::{Obstacle, during};
+use crate::descriptors::Reason;
+use crate::lane::{Lane, Topic};
+use crate::sys::settings::settings;
+use crate::sys::{self, kernel};
 
 impl Engine {
-    /// Opens lanes on interfaces that have appeared.
-    pub(super) fn open_new_interfaces(&'static self) {
-        for obstacle in self.try_new_interfaces() {
-            tracing::warn!("an interface stays on the kernel: {obstacle}");
+    /// Opens lanes on the interfaces that have none. Gives what stood in the way.
+    pub(super) fn open_new_interfaces(&'static self) -> Vec<Obstacle> {
+        if self.waits_for_firewall() {
+            return Vec::new();
         }
-    }
-
-    pub(super) fn try_new_interfaces(&'static self) -> Vec<Obstacle> {
         let is_new = |new: &Interface| {
             !self.refused.lock().contains(new)
                 && self.lanes().all(|lane| lane.interface.index != new.index)
         };
-        let network = self.network.lock();
-        let links = network
-            .links()
-            .filter(|link| is_chosen(link) && is_new(&link.interface));
+        let network = self.host.network.lock();
+        let links = (network.links()).filter(|link| is_chosen(link) && is_new(&link.interface));
         let interfaces: Vec<Interface> = links.map(|link| link.interface.clone()).collect();
         drop(network);
         let mut obstacles = Vec::new();
@@ -43,68 +39,62 @@ impl Engine {
         obstacles
     }
 
+    /// Attaching an XDP program may restart the link, which is not worth it while the firewall keeps
+    /// every socket on the kernel.
+    pub(super) fn waits_for_firewall(&self) -> bool {
+        settings().backend == Some(Backend::Xdp)
+            && self.host.is_filtered(false)
+            && self.host.is_filtered(true)
+    }
+
     /// A verbs device gives no more rules to a process that has dropped its privileges, as servers
     /// may before they listen. Such a lane, if still unused, makes way for one on `packet`.
-    pub fn replace_powerless_lanes(&'static self) {
+    pub fn before_listen(&'static self) {
         let is_powerless = |lane: &&Lane| {
-            let state = lane.visit();
-            state.ring.capabilities().backend == Backend::Verbs
-                && state.posts.is_empty()
-                && state.connections.is_empty()
+            lane.capabilities.backend == Backend::Verbs
                 && !may_open_rings()
+                && !(self.process).any_usage(lane, |it| it.has_listeners || it.has_connections)
         };
         for lane in self.lanes().filter(is_powerless).collect::<Vec<_>>() {
             match self.open_lane(&lane.interface, true) {
-                Ok(()) => lane.close(crate::reason::Reason::Steering),
+                Ok(()) => self.close_lane(lane, Reason::Steering),
                 Err(obstacle) => tracing::info!("cannot replace a verbs lane: {obstacle}"),
             }
         }
     }
 
     fn open_lane(&'static self, interface: &Interface, may_be_taken: bool) -> Result<(), Obstacle> {
-        let _alone = self.opening.lock();
-        let index = self.all_lanes().count();
-        let slot = self.lanes.get(index).ok_or(Obstacle::TooManyLanes)?;
-        let began = runtime::now();
+        let (_alone, sources) = (self.opening.lock(), &self.process.sources);
+        if sources.is_full() {
+            return Err(Obstacle::TooManyLanes);
+        }
+        let (name, began) = (&interface.name, sys::now());
         let opened = self.open_ring(interface, may_be_taken)?;
-        self.reporter
-            .note_step(format_args!("{} ring", interface.name), began);
-        let began = runtime::now();
-        let (backend, faults) = (
+        self.statistics
+            .note_step(format_args!("{name} ring"), began);
+        let began = sys::now();
+        let (backend, descriptors) = (
             opened.ring.capabilities().backend,
-            opened.ring.descriptors().faults,
+            opened.ring.descriptors(),
         );
-        opened
-            .passed_over
-            .iter()
-            .for_each(|why| tracing::info!("passed over the {why}"));
+        (opened.passed_over.iter()).for_each(|why| tracing::info!("passed over the {why}"));
         if backend == Backend::Packet {
-            let sockets = opened.ring.descriptors().frames;
-            sockets
-                .into_iter()
-                .for_each(|fd| self.keeper.outlive(crate::runtime::kernel::borrow(fd)));
+            let sockets = descriptors.frames.iter();
+            sockets.for_each(|&fd| self.host.keeper.outlive(kernel::borrow(fd)));
         }
-        let secret = during("cannot get random bytes", super::random_bytes())?;
-        let lane = &*Box::leak(Box::new(Lane::new(
-            self,
-            index as u8,
-            interface.clone(),
-            opened,
-            secret,
-        )));
-        warm::publish(lane);
-        let _ = slot.set(lane);
-        if let Err(error) = lane.try_restock() {
-            lane.close(crate::reason::Reason::Steering);
-            lane.drop_ring();
-            return Err(Obstacle::Rules(interface.name.clone(), error));
+        let lane = sources.add(|index| Lane::new(self.host, index, interface.clone(), opened));
+        let lane = lane.ok_or(Obstacle::TooManyLanes)?;
+        let _ = self.lanes[self.all_lanes().count()].set(lane);
+        let mut transports = self.process.transports.iter();
+        if let Err(error) = transports.try_for_each(|transport| transport.attach(lane)) {
+            self.remove_lane(lane, Reason::Steering);
+            return Err(Obstacle::Rules(name.clone(), error));
         }
-        faults
-            .into_iter()
-            .for_each(|fd| self.service.watch(fd, Source::Fault));
-        self.reporter
-            .note_step(format_args!("{} ports", interface.name), began);
-        tracing::info!("offloading {} with the {backend} backend", interface.name);
+        (descriptors.faults.into_iter())
+            .for_each(|fd| self.host.service.watch(fd, Topic::RingFault));
+        self.statistics
+            .note_step(format_args!("{name} ports"), began);
+        tracing::info!("offloading {name} with the {backend} backend");
         Ok(())
     }
 
@@ -124,7 +114,7 @@ impl Engine {
         }
         let socket = during(
             "cannot get a packet socket from the keeper",
-            self.keeper.packet_socket(),
+            self.host.keeper.packet_socket(),
         )?;
         Ok(warmwire_ring::open(
             interface,
@@ -142,5 +132,5 @@ pub(super) fn is_chosen(link: &Link) -> bool {
 }
 
 pub(super) fn may_open_rings() -> bool {
-    capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::NET_RAW))
+    kernel::has_capability(CapabilitySet::NET_RAW)
 }

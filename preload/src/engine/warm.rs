@@ -1,62 +1,29 @@
 //! Makes the engine, once for each process.
 
+use std::fmt::Display;
 use std::io;
-use std::os::fd::RawFd;
-use std::ptr;
-use std::sync::MutexGuard;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::mm::{Advice, madvise};
-use warmwire_host::diag::Diag;
-use warmwire_host::keeper::Door;
+use rustix::process::{Resource, getrlimit};
+use warmwire_host::keeper::{Door, Launcher};
 use warmwire_host::network::{Network, RouteQuery};
+use warmwire_host::rules::{Rules, RulesError};
 use warmwire_ring::OpenError;
 
 use super::interfaces::{is_chosen, may_open_rings};
-use super::{Engine, MOST_LANES, Service, Source, rehearsal};
-use crate::lane::Lane;
-use crate::report;
-use crate::runtime::lock::{self, Plain};
-use crate::runtime::{self, cancel, log};
-use crate::startup::{self, settings};
+use super::process::Lineage;
+use super::{Engine, Open, Process, statistics};
+use crate::descriptors::{Description, Reason};
+use crate::lane::{self, Host, Topic};
+use crate::readiness::Sources;
+use crate::sys::settings::{self, settings};
+use crate::sys::sync::Mutex;
+use crate::sys::{self, cancel, heap, kernel, log, objects, signals, thread};
+use crate::transport::Event;
 
-/// The kernel zeroes this page in any child, so that even one made behind our back, by a bare
-/// `clone`, finds no engine and never touches its parent's rings.
-#[repr(C, align(4096))]
-struct Process {
-    engine: AtomicPtr<Engine>,
-    lanes: [AtomicPtr<Lane>; MOST_LANES],
-    /// New sockets may be offloaded.
-    is_open: AtomicBool,
-}
-
-static PROCESS: Process = Process {
-    engine: AtomicPtr::new(ptr::null_mut()),
-    lanes: [const { AtomicPtr::new(ptr::null_mut()) }; MOST_LANES],
-    is_open: AtomicBool::new(false),
-};
-
-/// What outlives a fork.
-pub struct Warming {
-    is_tried: bool,
-    door: Option<Door>,
-    /// The newest engine of this process or an ancestor.
-    newest: Option<&'static Engine>,
-}
-
-static WARMING: Plain<Warming> = Plain::new(Warming {
-    is_tried: false,
-    door: None,
-    newest: None,
-});
-
-static IS_FORBIDDEN: AtomicBool = AtomicBool::new(false);
-
-/// Whether this process and its descendants will never offload a new socket.
-#[inline]
-pub fn is_forbidden() -> bool {
-    IS_FORBIDDEN.load(Relaxed)
-}
+/// Our descriptors count against the hard limit. Below this they would be most of the program's.
+const LEAST_OPEN_FILES: u64 = 128;
 
 /// Why the process runs on the kernel. Each displays as cause and cure.
 #[derive(Debug, thiserror::Error)]
@@ -67,16 +34,19 @@ pub(super) enum Obstacle {
         "no suitable Ethernet interface has an address; check `ip address` and WARMWIRE_INTERFACES"
     )]
     NoInterface,
+    #[error("the hard limit on open files is {0}; raise it to {LEAST_OPEN_FILES} or more")]
+    FewDescriptors(u64),
     #[error("{0}: {1}; check the limits on open files, processes and memory")]
     System(&'static str, io::Error),
     #[error(transparent)]
     Ring(#[from] OpenError),
     #[error(transparent)]
-    RuleFile(#[from] warmwire_host::rules::RulesError),
+    RuleFile(#[from] RulesError),
     #[error("cannot steer ports to {0}: {1}")]
     Rules(String, io::Error),
     #[error(
-        "there are more than {MOST_LANES} lanes; name fewer in WARMWIRE_INTERFACES or WARMWIRE_LANES"
+        "there are more than {} lanes; name fewer in WARMWIRE_INTERFACES or WARMWIRE_LANES",
+        Sources::MOST
     )]
     TooManyLanes,
 }
@@ -88,95 +58,55 @@ pub(super) fn during<T>(
     result.map_err(|error| Obstacle::System(step, error.into()))
 }
 
-/// This process's engine, if it has one, even if it takes no new sockets.
-#[inline]
-pub fn current() -> Option<&'static Engine> {
-    // SAFETY: only leaked engines are stored.
-    unsafe { PROCESS.engine.load(Acquire).as_ref() }
-}
-
-#[inline(always)]
-pub fn lane(index: u8) -> Option<&'static Lane> {
-    // SAFETY: only leaked lanes are stored.
-    unsafe {
-        PROCESS.lanes[usize::from(index) % MOST_LANES]
-            .load(Acquire)
-            .as_ref()
-    }
-}
-
-/// Makes a new lane known to the hooks.
-pub(super) fn publish(lane: &'static Lane) {
-    PROCESS.lanes[usize::from(lane.index)].store(ptr::from_ref(lane).cast_mut(), Release);
-}
-
-/// The engine for new sockets, made now if this is the first need. The caller holds no lock.
-#[inline]
-pub fn warm() -> Option<&'static Engine> {
-    if !is_open() && !is_forbidden() {
-        cancel::shielded(|| WARMING.lock().try_once());
-    }
-    current().filter(|_| is_open())
-}
-
-#[inline]
-pub fn is_open() -> bool {
-    PROCESS.is_open.load(Acquire)
-}
-
-/// Takes no more new sockets. True for the one caller that is to withdraw the rest.
-pub fn shut() -> bool {
-    PROCESS.is_open.swap(false, AcqRel)
-}
-
-/// Keeps other threads from warming.
-pub fn freeze() -> MutexGuard<'static, Warming> {
-    WARMING.lock()
-}
-
-impl Warming {
-    /// Keeps this process and its descendants from offloading any new socket. Like [`shut`].
-    pub fn forbid(&mut self) -> bool {
-        IS_FORBIDDEN.store(true, Relaxed);
-        shut()
+impl Process {
+    /// The engine for new sockets, made now if this is the first need. The caller holds no lock.
+    #[inline]
+    pub fn warm(&'static self) -> Option<&'static Engine> {
+        if self.engine().is_none() && !self.is_forbidden() {
+            cancel::shielded(|| self.warm_now());
+        }
+        self.engine().filter(|engine| engine.host.is_open())
     }
 
-    /// The engine whose view of the firewall a child takes over.
-    pub fn newest(&self) -> Option<&'static Engine> {
-        self.newest
+    /// Keeps this process and its descendants from offloading any new socket. True for the one
+    /// caller that is to withdraw the rest.
+    pub(super) fn forbid(&self) -> bool {
+        let _not_warming = self.lineage.lock();
+        self.is_forbidden.store(true, Relaxed);
+        (self.engine()).is_some_and(|engine| engine.host.set_open(false))
     }
 
-    /// Lets a forked child warm for itself. Gives the descriptor that it needs for that.
-    pub fn restart_in_child(&mut self) -> Option<RawFd> {
-        self.is_tried = false;
-        self.door.as_ref().map(Door::descriptor)
-    }
-
-    fn try_once(&mut self) {
-        if is_forbidden() || !startup::is_done() || std::mem::replace(&mut self.is_tried, true) {
+    #[cold]
+    fn warm_now(&'static self) {
+        let mut lineage = self.lineage.lock();
+        if self.engine().is_some() || self.is_forbidden() {
             return;
         }
-        startup::prepare();
-        match self.open() {
+        settings::start_log();
+        match self.make_engine(&mut lineage) {
             Ok(engine) => {
-                self.newest = Some(engine);
-                PROCESS.is_open.store(true, Release);
+                lineage.host = Some(engine.host);
+                engine.host.set_open(true);
+                self.engine.get_or_init(|| engine);
+                signals::guard_defaults();
             }
-            Err(obstacle) => {
-                give_up(&obstacle);
-                report::stand_down(&obstacle);
-                IS_FORBIDDEN.store(true, Relaxed);
-            }
+            Err(obstacle) => refuse(self, &obstacle),
         }
     }
 
-    fn open(&mut self) -> Result<&'static Engine, Obstacle> {
-        if self.door.is_none() && !may_open_rings() {
+    fn make_engine(&'static self, lineage: &mut Lineage) -> Result<&'static Engine, Obstacle> {
+        if lineage.door.is_none() && !may_open_rings() {
             return Err(Obstacle::Unprivileged);
         }
-        report::rules::load()?;
-        let began = runtime::now();
-        let network = match self.newest {
+        if let Some(limit @ ..LEAST_OPEN_FILES) = getrlimit(Resource::Nofile).maximum {
+            return Err(Obstacle::FewDescriptors(limit));
+        }
+        during("cannot set memory aside", heap::map_reserve())?;
+        let rules = leak_once(&mut lineage.rules, || {
+            Ok(Rules::load(settings(), Some(&objects::program_name()))?)
+        })?;
+        let began = sys::now();
+        let network = match lineage.host {
             Some(parent) => Network::open_after(&parent.network.lock()),
             None => Network::open(),
         };
@@ -184,98 +114,117 @@ impl Warming {
         if !network.links().any(is_chosen) {
             return Err(Obstacle::NoInterface);
         }
-        let door = match &mut self.door {
-            Some(door) => door,
-            none => none.insert(during(
-                "cannot start the keeper",
-                startup::keeper::launcher().and_then(|it| Door::launch(&it)),
-            )?),
-        };
-        // SAFETY: the static fills a page of its own, and zeroes are its initial value.
-        let wiped = unsafe {
-            madvise(
-                ptr::from_ref(&PROCESS).cast_mut().cast(),
-                size_of::<Process>(),
-                Advice::LinuxWipeOnFork,
-            )
-        };
-        during("cannot guard against forks", wiped)?;
-        lock::allow_bias();
-        let defaults = warmwire_host::sysctl::tcp_defaults();
-        let keeper = during("cannot reach the keeper", door.enter())?;
-        let engine: &'static Engine = Box::leak(Box::new(Engine {
-            privileges: keeper.privileges(),
-            defaults,
-            network: Plain::new(network),
-            diag: Plain::new(during("cannot open sock_diag", Diag::open())?),
-            service: during("cannot prepare the service thread", Service::new(&keeper))?,
-            reporter: Default::default(),
-            keeper,
-            lanes: [const { std::sync::OnceLock::new() }; MOST_LANES],
-            filtered: Default::default(),
-            refused: Plain::default(),
-            opening: Plain::default(),
-            changes: Plain::default(),
-            stage: Plain::new(rehearsal::Stage::new()),
-            is_child: self.newest.is_some(),
-        }));
-        engine.reporter.note_step("routes and keeper", began);
-        let started = engine.start();
-        started.inspect_err(|_| {
-            for lane in engine.lanes() {
-                lane.close(crate::reason::Reason::NoOffload);
-                lane.drop_ring();
-            }
-            engine.keeper.leave();
+        let door = leak_once(&mut lineage.door, || {
+            during("cannot start the keeper", launch_keeper())
         })?;
-        PROCESS
-            .engine
-            .store(ptr::from_ref(engine).cast_mut(), Release);
+        let keeper = during("cannot reach the keeper", door.enter())?;
+        let icmp = during("cannot listen for ICMP errors", keeper.icmp())?;
+        let host = during(
+            "cannot prepare the service thread",
+            Host::new(keeper, network, rules),
+        )?;
+        let engine = &*Box::leak(Box::new(Engine {
+            process: self,
+            host: Box::leak(Box::new(host)),
+            lanes: [const { OnceLock::new() }; Sources::MOST],
+            refused: Mutex::default(),
+            opening: Mutex::default(),
+            icmp: Mutex::new(icmp),
+            service: Default::default(),
+            statistics: Default::default(),
+            is_child: lineage.host.is_some(),
+        }));
+        engine.statistics.note_step("routes and keeper", began);
+        engine.start().inspect_err(|_| {
+            (engine.lanes()).for_each(|lane| engine.remove_lane(lane, Reason::NoOffload));
+            engine.host.keeper.leave();
+        })?;
         Ok(engine)
     }
 }
 
+fn leak_once<T>(
+    slot: &mut Option<&'static T>,
+    make: impl FnOnce() -> Result<T, Obstacle>,
+) -> Result<&'static T, Obstacle> {
+    match *slot {
+        Some(value) => Ok(value),
+        None => Ok(*slot.insert(Box::leak(Box::new(make()?)))),
+    }
+}
+
+/// The keeper is this library, run by the dynamic loader.
+fn launch_keeper() -> io::Result<Door> {
+    let missing = |what| io::Error::other(format!("cannot find {what} among the loaded objects"));
+    Door::launch(&Launcher {
+        program: objects::loader_path().ok_or_else(|| missing("the dynamic loader"))?,
+        arguments: vec![objects::own_path().ok_or_else(|| missing("the library"))?],
+    })
+}
+
 impl Engine {
     fn start(&'static self) -> Result<(), Obstacle> {
-        self.resolve_peers();
-        let mut obstacles = self.try_new_interfaces();
-        if self.lanes().next().is_none() {
-            return Err(obstacles.pop().unwrap_or(Obstacle::NoInterface));
-        }
-        for obstacle in obstacles {
-            give_up(&obstacle);
-        }
-        let review = self.review_firewall(&self.network.lock());
+        let host = self.host;
+        self.process.tell(Event::Started(host));
+        let review = host.review_firewall(&host.network.lock());
         if let Some(filtering) = review.cause {
             give_up(&format_args!(
                 "{filtering}; WARMWIRE_BYPASS_FIREWALL=1 offloads all the same"
             ));
         }
-        if !self.privileges.net_admin && !self.is_child {
-            self.warn_of_missing_net_admin();
+        self.resolve_peers();
+        let mut obstacles = self.open_new_interfaces();
+        if self.lanes().next().is_none() && !self.waits_for_firewall() {
+            return Err(obstacles.pop().unwrap_or(Obstacle::NoInterface));
         }
-        let network = self.network.lock();
-        network
-            .slow_to_close()
-            .for_each(|socket| self.keeper.outlive(socket));
-        let descriptors = network.descriptors();
+        obstacles.iter().for_each(|obstacle| give_up(obstacle));
+        if !host.privileges.net_admin && !self.is_child {
+            host.warn_of_missing_net_admin();
+        }
+        let network = host.network.lock();
+        (network.slow_to_close()).for_each(|socket| host.keeper.outlive(socket));
+        (network.descriptors().into_iter()).for_each(|fd| host.service.watch(fd, Topic::Network));
         drop(network);
-        for fd in descriptors {
-            self.service.watch(fd, Source::Network);
+        for fd in self.icmp.lock().descriptors() {
+            host.service.watch(fd, Topic::Icmp);
         }
         // The next hops have answered while the rings were opened.
-        self.refresh_network();
+        host.refresh_network();
+        if heap::is_short() {
+            return during("cannot allocate buffers", Err(rustix::io::Errno::NOMEM));
+        }
         during("cannot start the service thread", self.service.start(self))?;
-        self.reporter.open(self);
-        let began = runtime::now();
-        crate::socket::placeholders::open();
-        rehearsal::run(self);
-        self.reporter.note_step("rehearsal", began);
+        self.statistics.open(host);
+        let began = sys::now();
+        self.process.placeholders.start();
+        self.warm_first_connection();
+        self.statistics.note_step("rehearsal", began);
         Ok(())
     }
 
+    /// Takes the first connection's page faults and cache misses, in our code and in the drivers'.
+    fn warm_first_connection(&self) {
+        self.lanes()
+            .for_each(|lane| _ = lane::request_a_frame(lane));
+        objects::prefault_own_pages();
+        thread::current().waker.prepare();
+        // The service thread and the keeper may share our core, and are about to sleep.
+        rustix::thread::sched_yield();
+        for transport in self.process.transports {
+            if let Ok(socket) = transport.open(libc::AF_INET, rustix::net::SocketFlags::CLOEXEC) {
+                let open = Open::Socket(socket);
+                let fd = open.file().fd_to_poll();
+                self.process.table.install(&open);
+                drop(open);
+                self.process.table.close(fd, |_| ());
+            }
+        }
+        self.lanes().for_each(lane::send_frame_to_self);
+        self.warm_caches();
+    }
+
     fn resolve_peers(&self) {
-        let mut network = self.network.lock();
+        let mut network = self.host.network.lock();
         let chosen: Vec<u32> = network
             .links()
             .filter(|link| is_chosen(link))
@@ -296,14 +245,21 @@ impl Engine {
     }
 }
 
+/// Keeps the process on the kernel for good, and says why.
+pub fn refuse(process: &Process, cause: &dyn Display) {
+    settings::start_log();
+    process.is_forbidden.store(true, Relaxed);
+    give_up(cause);
+    statistics::publish_refusal(cause);
+}
+
 /// Says that traffic stays on the kernel, and ends the process if the user asked for that.
-pub fn give_up(cause: &dyn std::fmt::Display) {
+fn give_up(cause: &dyn Display) {
     if settings().require {
         log::write(format_args!(
             "cannot offload, and WARMWIRE_REQUIRE is set: {cause}"
         ));
-        // SAFETY: it ends the process, without running the handlers of a program that never began.
-        let _ = unsafe { crate::runtime::kernel::syscall(libc::SYS_exit_group, [1]) };
+        kernel::exit(1);
     }
     tracing::warn!("staying on the kernel: {cause}");
 }

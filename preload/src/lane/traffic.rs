@@ -1,169 +1,190 @@
-//! Moves frames between the ring and the stack, and events from the stack to whoever waits.
+//! Sorts the ring's frames to the protocols, runs their timers, and decides when to flush.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use smallvec::SmallVec;
-use warmwire_ring::Outgoing;
-use warmwire_stack::{Event, Verdict};
+use warmwire_ring::Ring;
 
-use super::State;
-use crate::runtime;
+use super::Port;
+use super::guard::Protocols;
+use crate::readiness::{KernelFds, Target, Waiting, Watched, Watches};
+use crate::sys::{self, Instant, kernel};
 
 /// The most frames that one call takes in, so that a flood cannot keep it from returning.
 const BUDGET: usize = 256;
+const DRAIN_BUDGET: usize = 1 << 16;
 /// Acknowledgements go out after this many frames, to keep the peer sending.
 const BURST: usize = 32;
-/// No descriptor announces room in a full transmit queue.
+/// How soon to try a full transmit queue again, since no descriptor announces room in it.
 const RETRY: Duration = Duration::from_micros(50);
+const NEVER: Instant = Instant::from_nanos(u64::MAX);
+
+/// All that the lane's lock protects.
+pub(super) struct State {
+    pub port: Port,
+    pub protocols: Protocols,
+    /// No protocol has an earlier deadline.
+    next_deadline: Instant,
+    /// A protocol other than the guard's own may have output.
+    pub needs_flush: bool,
+    /// The service thread sleeps without a timer, and must be woken by whoever uses the lane.
+    pub is_unattended: bool,
+    /// The last poll left frames in the ring.
+    has_backlog: bool,
+    /// Changes whenever frames are taken from the ring.
+    pub batches: u32,
+}
 
 impl State {
-    /// Handles what has arrived and what has expired.
-    #[inline]
-    pub(super) fn take_in(&mut self) {
-        self.now = runtime::now();
-        self.has_backlog = self.take_frame() && self.take_frames(BUDGET);
-        if self
-            .stack
-            .next_deadline()
-            .is_some_and(|deadline| deadline <= self.now)
-        {
-            self.stack.handle_timers(self.now);
-            self.dispatch();
+    pub fn new(ring: Box<dyn Ring>, index: u8) -> Self {
+        Self {
+            port: Port {
+                ring,
+                now: sys::now(),
+                waiting: Waiting::new(index),
+                tap: None,
+            },
+            protocols: Protocols::default(),
+            next_deadline: NEVER,
+            needs_flush: false,
+            is_unattended: false,
+            has_backlog: false,
+            batches: 0,
         }
     }
 
-    /// Empties the ring, unless frames come faster than we take them.
-    pub(super) fn drain(&mut self) {
-        self.take_frames(1 << 16);
+    /// Handles what has arrived and what has expired.
+    #[inline(always)]
+    pub fn poll(&mut self) {
+        self.port.now = sys::now();
+        self.has_backlog = self.take_frame() && self.take_frames(BUDGET);
+        if self.next_deadline <= self.port.now {
+            self.run_timers();
+        }
+    }
+
+    pub fn drain(&mut self) {
+        self.take_frames(DRAIN_BUDGET);
     }
 
     /// True if the budget ran out before the frames did.
+    #[inline(never)]
     fn take_frames(&mut self, budget: usize) -> bool {
         let mut taken = 1;
         while taken < budget && self.take_frame() {
             taken += 1;
             if taken % BURST == 0 {
                 self.transmit();
-                self.now = runtime::now();
+                self.port.now = sys::now();
             }
         }
-        self.dispatch();
+        self.batches = self.batches.wrapping_add(1);
+        self.announce();
         taken == budget
     }
 
     #[inline(always)]
     fn take_frame(&mut self) -> bool {
-        let Some(received) = self.ring.receive() else {
+        let port = &mut self.port;
+        let Some(received) = port.ring.receive() else {
             return false;
         };
-        self.frames += 1;
-        let frame = received.frame;
-        self.tally.received(frame);
-        match self
-            .stack
-            .handle_frame(self.now, frame, received.checksum_verified)
-        {
-            Verdict::Taken | Verdict::Malformed(_) => {}
-            Verdict::Foreign(flow) => self.strays.pass_on(&self.site, flow, frame),
-            Verdict::Opening {
-                listener,
-                flow,
-                source_mac,
-            } => {
-                self.site.engine.catch_up();
-                // Passed on, it would come from loopback and evade the new rules. Its repeat will not.
-                if self.site.engine.is_filtered(flow.local.is_ipv6()) {
-                    return true;
-                }
-                let is_ours = self.site.addresses.contains(&flow.local.ip())
-                    && !self.strays.is_kernels(&flow);
-                let takes = |post: &&super::Post| post.takes(listener, flow.remote.port());
-                let post = self.posts.iter().find(takes).filter(|_| is_ours);
-                match post.and_then(|post| self.site.way_back(&flow, source_mac, post.is_bound)) {
-                    Some(path) => self.stack.handle_opening(self.now, frame, path),
-                    None => self.strays.pass_on(&self.site, flow, frame),
-                }
-            }
+        if let Some(tap) = &port.tap {
+            tap.received(received.frame);
         }
+        (self.protocols.iter()).any(|protocol| protocol.receive(port.now, received));
         true
     }
 
-    /// Sends and announces whatever the lock's holder has caused.
+    #[inline(never)]
+    fn run_timers(&mut self) {
+        let now = self.port.now;
+        for protocol in self.protocols.iter() {
+            if protocol.next_deadline().is_some_and(|due| due <= now) {
+                protocol.run_timers(now);
+            }
+        }
+        self.next_deadline = NEVER;
+        self.announce();
+    }
+
+    fn transmit(&mut self) {
+        (self.protocols.iter()).for_each(|protocol| protocol.transmit(&mut self.port));
+        self.port.ring.flush();
+    }
+
     #[inline(always)]
-    pub(super) fn settle(&mut self) {
-        if self.stack.wants_transmit() || self.stack.may_have_events() {
-            self.settle_now();
+    fn announce(&mut self) {
+        for protocol in self.protocols.iter() {
+            let after = protocol.announce(&mut self.port);
+            self.needs_flush |= after.has_output;
+            self.next_deadline = self.next_deadline.min(after.deadline.unwrap_or(NEVER));
         }
     }
 
-    fn settle_now(&mut self) {
+    #[inline(always)]
+    pub fn note_deadline(&mut self, deadline: Option<Instant>) {
+        if let Some(deadline) = deadline.filter(|&deadline| deadline < self.next_deadline) {
+            self.next_deadline = deadline;
+        }
+    }
+
+    /// Sends and announces whatever the lock's holder has caused.
+    #[inline(never)]
+    pub fn flush(&mut self) {
+        self.needs_flush = false;
         // This runs in a destructor, where a second panic would abort the program.
         let _ = catch_unwind(AssertUnwindSafe(|| {
             self.transmit();
-            self.dispatch();
+            self.announce();
         }));
+    }
+
+    pub fn before_wait(&mut self) {
+        let now = self.port.now;
+        for protocol in self.protocols.iter() {
+            protocol.before_wait(now);
+            self.needs_flush |= protocol.has_output();
+        }
+    }
+
+    /// Readies the ring for a sleeper, and adds the descriptors to sleep on.
+    pub fn arm(&mut self, fds: &mut KernelFds) {
+        self.port.ring.arm();
+        self.poll();
+        self.before_wait();
+        let descriptors = self.port.ring.descriptors().frames;
+        fds.extend(descriptors.into_iter().map(kernel::readable));
+    }
+
+    /// Clears what woke a sleeper. Arming is one-shot, and another may still be asleep.
+    pub fn acknowledge(&mut self) {
+        self.port.ring.acknowledge();
+        if !self.port.waiting.pollers.is_empty() {
+            self.port.ring.arm();
+        }
+        self.poll();
     }
 
     /// How soon to come back for frames, in either direction, that no descriptor will announce.
     pub fn unannounced(&mut self) -> Option<Duration> {
-        self.settle();
-        self.ring.flush();
+        self.flush();
         match self.has_backlog {
             true => Some(Duration::ZERO),
-            false => (self.stack.wants_transmit() || self.ring.has_unsent()).then_some(RETRY),
+            false => (self.needs_flush || self.port.ring.has_unsent()).then_some(RETRY),
         }
     }
 
-    #[inline(always)]
-    fn transmit(&mut self) {
-        while self.stack.wants_transmit()
-            && let Some(room) = self.ring.reserve()
-            && let Some(frame) = self.stack.poll_transmit(self.now, room)
-        {
-            let frame = Outgoing {
-                len: frame.len,
-                tcp_offset: frame.tcp_offset,
-                header_len: frame.header_len,
-                segment_size: frame.segment_size,
-            };
-            if frame.segment_size.is_some() {
-                self.commit_long(frame);
-            } else {
-                self.tally.sent(room, frame.len);
-                self.ring.commit(frame);
-            }
-        }
-        self.ring.flush();
+    pub fn time_to_next_timer(&mut self) -> Option<Duration> {
+        let deadlines = (self.protocols.iter()).filter_map(|protocol| protocol.next_deadline());
+        Some(deadlines.min()?.saturating_duration_since(self.port.now))
     }
+}
 
-    /// Commits a frame whose payload still lies in the send buffer.
-    #[inline(never)]
-    fn commit_long(&mut self, frame: Outgoing) {
-        let payload: SmallVec<[&[u8]; 20]> =
-            self.stack.take_payload().into_iter().flatten().collect();
-        if self.tally.is_tapped()
-            && let Some(room) = self.ring.reserve()
-        {
-            frame.fill(room, &payload);
-            self.tally.sent(room, frame.len);
-        }
-        self.ring.commit_gathered(frame, &payload);
-    }
-
+impl Watched for Protocols {
     #[inline]
-    pub(super) fn dispatch(&mut self) {
-        while let Some(event) = self.stack.poll_event() {
-            self.announce(event);
-        }
-    }
-
-    #[inline]
-    fn announce(&mut self, event: Event) {
-        match event {
-            Event::Ready { id, woken } => self.wake_connection(id, woken),
-            Event::Acceptable(listener) => self.wake_post(listener),
-            Event::Released(flow) => self.connections.release(&flow),
-        }
+    fn examine(&mut self, target: Target) -> Option<(&mut Watches, u32)> {
+        let protocol = self.iter().nth(target.protocol.into())?;
+        protocol.examine(target.is_listener, target.key)
     }
 }

@@ -1,0 +1,132 @@
+//! A call that blocks on one socket, and goes on with the kernel if that is handed off meanwhile.
+
+use std::time::Duration;
+
+use libc::pollfd;
+use rustix::net::sockopt;
+
+use super::Held;
+use crate::descriptors::File;
+use crate::readiness::{self, Condition, KernelFds, SourceSet, Timeout};
+use crate::sys::kernel;
+use crate::sys::outcome::{Outcome, Stop};
+use crate::transport::Blocked;
+
+/// Each step does what it can without waiting.
+pub trait Operation {
+    /// What to wait for on a kernel socket.
+    const EVENTS: i16;
+
+    /// Gives `None` when the operation is over.
+    fn on_socket(&mut self, held: Held, thorough: bool) -> Outcome<Option<Blocked>>;
+
+    /// True when the operation is over.
+    fn on_kernel(&mut self, held: Held) -> Outcome<bool>;
+
+    /// Whether the kernel's socket is ready although the operation cannot go on.
+    fn must_poll(&self) -> bool {
+        false
+    }
+}
+
+const POLL_PERIOD: Duration = Duration::from_millis(1);
+
+/// Runs an operation to its end, waiting if `may_wait` and the socket allow. False if it is not over.
+///
+/// `has_begun` says that the call has already had an effect, so the real call cannot replace it.
+#[inline]
+pub fn run<O: Operation>(
+    held: Held,
+    operation: &mut O,
+    may_wait: bool,
+    has_begun: bool,
+) -> Outcome<bool> {
+    let file = held.socket.file();
+    let blocked = match operation.on_socket(held, true) {
+        Ok(None) => return Ok(true),
+        Err(Stop::Kernel) if has_begun => match operation.on_kernel(held)? {
+            true => return Ok(true),
+            false => None,
+        },
+        outcome => outcome?,
+    };
+    if !may_wait || file.is_nonblocking() {
+        return Ok(false);
+    }
+    let duration = blocked.map_or_else(|| kernel_timeout(file, O::EVENTS), |it| it.timeout);
+    let mut waiting = Waiting {
+        held,
+        operation,
+        blocked,
+    };
+    let found = readiness::until(
+        &held.process.sources,
+        &mut waiting,
+        Timeout::of_socket(duration),
+    )?;
+    Ok(found.is_some())
+}
+
+fn kernel_timeout(file: &File, events: i16) -> Option<Duration> {
+    let which = match events {
+        libc::POLLIN => sockopt::Timeout::Recv,
+        _ => sockopt::Timeout::Send,
+    };
+    (file.with_fd(|fd| sockopt::socket_timeout(kernel::borrow(fd), which))).ok()?
+}
+
+struct Waiting<'a, O> {
+    held: Held<'a>,
+    operation: &'a mut O,
+    /// `None` once the kernel carries the socket.
+    blocked: Option<Blocked>,
+}
+
+impl<O: Operation> Condition for Waiting<'_, O> {
+    type Found = ();
+
+    #[inline]
+    fn check(&mut self, thorough: bool) -> Outcome<Option<()>> {
+        if self.blocked.is_some() {
+            match self.operation.on_socket(self.held, thorough) {
+                Err(Stop::Kernel) => self.blocked = None,
+                outcome => {
+                    self.blocked = outcome?;
+                    return Ok(self.blocked.is_none().then_some(()));
+                }
+            }
+        }
+        Ok(self.operation.on_kernel(self.held)?.then_some(()))
+    }
+
+    fn sources(&self) -> SourceSet {
+        self.blocked.map_or(SourceSet::default(), |it| it.sources)
+    }
+
+    fn kernel_fds(&self, fds: &mut KernelFds) {
+        if self.has_kernel_part() && self.recheck().is_none() {
+            fds.push(pollfd {
+                fd: self.held.socket.file().fd_to_poll(),
+                events: O::EVENTS,
+                revents: 0,
+            });
+            fds.extend(
+                self.blocked
+                    .and_then(|it| it.overflow)
+                    .map(kernel::readable),
+            );
+        }
+    }
+
+    fn has_kernel_part(&self) -> bool {
+        self.blocked.is_none_or(|it| it.overflow.is_some())
+    }
+
+    fn recheck(&self) -> Option<Duration> {
+        (self.blocked.is_none() && self.operation.must_poll()).then_some(POLL_PERIOD)
+    }
+
+    fn keep_warm(&self) {
+        (self.held.process.engine().iter()).for_each(|engine| engine.warm_caches());
+    }
+}

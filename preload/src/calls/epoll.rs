@@ -1,0 +1,258 @@
+//! `epoll_create`, `epoll_ctl`, `epoll_wait` and their kin.
+
+use std::ffi::c_int;
+use std::os::fd::{IntoRawFd, RawFd};
+use std::sync::atomic::Ordering::*;
+use std::time::Duration;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_MOD, epoll_event};
+use rustix::event::epoll;
+use rustix::io::Errno;
+use smallvec::SmallVec;
+
+use super::{hold, own_process, with_socket};
+use crate::descriptors::{ENTRIES, Entries, File, Reason};
+use crate::engine::{Epoll, Open, Process};
+use crate::readiness::{
+    Change, Collected, Condition, EpollSet, KernelFds, OUR_MEMBER, SourceSet, Watch, multiplex,
+};
+use crate::sys::outcome::{Outcome, Stop};
+use crate::sys::signals::WaitMask;
+use crate::sys::sync::Arc;
+use crate::sys::{self, Instant, kernel};
+
+pub fn create(close_on_exec: bool) -> Outcome<usize> {
+    let process = Process::get().and(own_process());
+    let process = process
+        .filter(|it| !it.is_forbidden())
+        .ok_or(Stop::Kernel)?;
+    let mut flags = epoll::CreateFlags::empty();
+    flags.set(epoll::CreateFlags::CLOEXEC, close_on_exec);
+    let fd = epoll::create(flags)?.into_raw_fd();
+    if Entries::objection(fd) != Some(Reason::Limit) {
+        let file = File::new(fd, false, process.placeholders.forks());
+        (process.table).install(&Open::Epoll(Epoll::new(process, file)));
+    }
+    Ok(fd as usize)
+}
+
+pub fn control(set_fd: RawFd, operation: c_int, fd: RawFd, events: u32, data: u64) -> Outcome<()> {
+    let Ok((process, Open::Epoll(epoll))) = hold(set_fd) else {
+        return control_unknown_set(set_fd, operation, fd);
+    };
+    epoll.claim();
+    let change = Change {
+        operation,
+        watch: Watch::new(Arc::clone(&epoll.set), fd, events, data),
+    };
+    let ours = match ENTRIES.is_claimed(fd) {
+        false => Err(Stop::Kernel),
+        true => with_socket(fd, |held| {
+            if held.socket.is_listener() {
+                // A forked child may be using the listener for the first time.
+                process.warm();
+            }
+            held.socket.change_watch(&change)
+        }),
+    };
+    if ours != Err(Stop::Kernel) {
+        return ours;
+    }
+    epoll.set.control(operation, fd, events, data)?;
+    if ENTRIES.is_claimed(fd)
+        && let Some(Open::Epoll(inner)) = process.table.hold(fd)
+    {
+        inner.claim();
+        epoll.set.has_inner_sets.store(true, SeqCst);
+        inner.set.expose(&process.sources);
+    }
+    Ok(())
+}
+
+/// The set was inherited across an exec, or received, or is no set at all.
+fn control_unknown_set(set_fd: RawFd, operation: c_int, fd: RawFd) -> Outcome<()> {
+    match hold(fd).ok().filter(|_| operation == EPOLL_CTL_ADD) {
+        Some((process, Open::Epoll(inner))) => _ = inner.set.expose(&process.sources),
+        // Only a set answers a change of a non-member with ENOENT.
+        Some((process, open))
+            if kernel::epoll_control(set_fd, EPOLL_CTL_MOD, fd, 0, 0) == Err(Errno::NOENT) =>
+        {
+            open.hand_off(process, Reason::Epoll);
+        }
+        _ => {}
+    }
+    Err(Stop::Kernel)
+}
+
+/// One call of `epoll_wait`.
+///
+/// A set without watches is left to the real call, which costs no system call of ours. If the set
+/// gains a watch meanwhile, a member of ours ends that call, and we go on.
+pub struct Wait {
+    pub fd: RawFd,
+    pub timeout: Option<Duration>,
+    /// The set that the real call is, or was, waiting on. The call cannot hold it, since a
+    /// cancellation or a `longjmp` may end it.
+    real: Option<RealWait>,
+}
+
+#[derive(Clone, Copy)]
+struct RealWait {
+    key: u32,
+    serial: u64,
+    began: Instant,
+    is_counted: bool,
+}
+
+impl Wait {
+    pub fn new(fd: RawFd, timeout: Option<Duration>) -> Self {
+        let real = None;
+        Self { fd, timeout, real }
+    }
+
+    /// After [`Stop::Kernel`], the caller makes the real call, and then calls
+    /// [`after_real_call`](Self::after_real_call) if [`is_counted`](Self::is_counted).
+    #[inline]
+    pub fn begin(&mut self, events: &mut [epoll_event], mask: &mut WaitMask) -> Outcome<usize> {
+        let held = hold(self.fd);
+        let is_same = |epoll: &Epoll| self.real.is_none_or(|it| it.serial == epoll.set.serial);
+        let (process, epoll) = match held {
+            Ok((process, Open::Epoll(epoll))) if is_same(&epoll) => (process, epoll),
+            _ if self.real.is_some() => return Err(Errno::BADF.into()),
+            _ => return Err(Stop::Kernel),
+        };
+        epoll.claim();
+        let set = &*epoll.set;
+        if set.sources().is_empty() && !set.has_inner_sets.load(Relaxed) {
+            // Whoever adds the first watch either sees us, and adds a notifier, or is seen.
+            set.real_waiters.fetch_add(1, SeqCst);
+            if set.sources().is_empty() {
+                self.real = Some(RealWait {
+                    key: set.key,
+                    serial: set.serial,
+                    began: sys::now(),
+                    is_counted: true,
+                });
+                return Err(Stop::Kernel);
+            }
+            set.real_waiters.fetch_sub(1, SeqCst);
+        }
+        let mut any_event = AnyEvent {
+            process,
+            set,
+            events,
+            inner: SourceSet::default(),
+        };
+        Ok(multiplex(&process.sources, &mut any_event, self.timeout, mask)?.unwrap_or(0))
+    }
+
+    pub fn is_counted(&self) -> bool {
+        self.real.is_some_and(|real| real.is_counted)
+    }
+
+    /// Takes our own members out of the real call's `events`. Gives how many are left, or `None` if
+    /// the wait is to [`begin`](Self::begin) again.
+    pub fn after_real_call(&mut self, events: &mut [epoll_event]) -> Option<usize> {
+        let kept = retain(events, |_| true);
+        let (Some(process), Some(real)) = (Process::current(), &mut self.real) else {
+            return Some(kept);
+        };
+        real.is_counted = false;
+        let Some(set) = (process.sets.get(real.key)).filter(|set| set.serial == real.serial) else {
+            return Some(kept);
+        };
+        let _ = (set.real_waiters).fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+        if kept > 0 || events.is_empty() || set.sources().is_empty() {
+            return Some(kept);
+        }
+        let spent = sys::now().saturating_duration_since(real.began);
+        self.timeout = self.timeout.map(|timeout| timeout.saturating_sub(spent));
+        None
+    }
+}
+
+/// Keeps the program's own events that are `wanted`, and counts them.
+fn retain(events: &mut [epoll_event], wanted: impl Fn(epoll_event) -> bool) -> usize {
+    let mut kept = 0;
+    for index in 0..events.len() {
+        if events[index].u64 != OUR_MEMBER && wanted(events[index]) {
+            events[kept] = events[index];
+            kept += 1;
+        }
+    }
+    kept
+}
+
+struct AnyEvent<'a> {
+    process: &'static Process,
+    set: &'a EpollSet,
+    events: &'a mut [epoll_event],
+    /// The sources of the sets inside it.
+    inner: SourceSet,
+}
+
+/// Adds the events of the kernel's set, but for listeners that a source has reported too.
+fn collect_from_kernel(set: &EpollSet, result: &mut Collected) -> Outcome<()> {
+    let (reported, room) = result.events.split_at_mut(result.filled);
+    if !room.is_empty() {
+        let count = set.file.with_fd(|fd| kernel::epoll_take(fd, room))?;
+        let parts = |event: epoll_event| (event.u64, event.events);
+        let is_new = |new| (result.listeners.iter()).all(|&at| parts(reported[at]) != parts(new));
+        result.filled += retain(&mut room[..count], is_new);
+    }
+    Ok(())
+}
+
+impl Condition for AnyEvent<'_> {
+    type Found = usize;
+
+    #[inline]
+    fn check(&mut self, mut thorough: bool) -> Outcome<Option<usize>> {
+        let (set, sources) = (self.set, &self.process.sources);
+        if set.has_inner_sets.load(Relaxed) {
+            (self.inner, thorough) = (self.process.sets.expose_inner(sources), true);
+        }
+        let asks_kernel = thorough && set.has_kernel_members();
+        let kernel_first = set.kernel_first.load(Relaxed);
+        let mut result = Collected {
+            events: self.events,
+            filled: 0,
+            listeners: SmallVec::new(),
+        };
+        if asks_kernel && kernel_first {
+            collect_from_kernel(set, &mut result)?;
+        }
+        // Starting at a different source each time keeps a busy one from starving the rest.
+        let all = set.sources();
+        let first = match kernel_first {
+            true => SourceSet(all.0 & all.0.wrapping_sub(1)),
+            false => all,
+        };
+        for source in sources.of(first).chain(sources.of(all.without(first))) {
+            source.collect(set, &mut result);
+        }
+        if asks_kernel && !kernel_first {
+            collect_from_kernel(set, &mut result)?;
+        }
+        if result.filled == result.events.len() {
+            set.kernel_first.store(!kernel_first, Relaxed);
+        }
+        Ok((result.filled > 0).then_some(result.filled))
+    }
+
+    fn sources(&self) -> SourceSet {
+        SourceSet(self.set.sources().0 | self.inner.0)
+    }
+
+    fn kernel_fds(&self, fds: &mut KernelFds) {
+        fds.push(kernel::readable(self.set.file.fd_to_poll()));
+    }
+
+    fn has_kernel_part(&self) -> bool {
+        self.set.has_kernel_members()
+    }
+
+    fn keep_warm(&self) {
+        (self.process.engine().iter()).for_each(|engine| engine.warm_caches());
+    }
+}

@@ -1,0 +1,164 @@
+//! Sending and receiving.
+
+use std::ffi::c_int;
+use std::io::{IoSlice, IoSliceMut};
+use std::os::fd::RawFd;
+
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC};
+use rustix::io::Errno;
+
+use super::blocking::{self, Operation};
+use super::{Held, own_process, with_socket};
+use crate::descriptors::{ENTRIES, Entry, Shortcut};
+use crate::sys::outcome::{Outcome, Stop};
+use crate::transport::{Blocked, Receiving, Sending, Transport};
+
+/// The fast path's way to a connection, which takes no reference and no lock but the lane's.
+#[inline(always)]
+pub(super) fn shortcut(fd: RawFd) -> Option<(&'static dyn Transport, Shortcut)> {
+    let Entry::Connected(shortcut) = ENTRIES.get(fd) else {
+        return None;
+    };
+    let transport = own_process()?
+        .transports
+        .get(usize::from(shortcut.transport()))?;
+    Some((*transport, shortcut))
+}
+
+#[inline(always)]
+pub fn send(fd: RawFd, buffers: &mut [IoSlice], flags: c_int) -> Outcome<usize> {
+    match shortcut(fd).and_then(|(transport, to)| transport.try_send(fd, to, buffers, flags)) {
+        Some(Ok(sent)) => Ok(sent),
+        Some(Err(stop)) => Err(raise_sigpipe(stop, flags)),
+        None => send_slowly(fd, buffers, flags),
+    }
+}
+
+#[inline(never)]
+fn send_slowly(fd: RawFd, buffers: &mut [IoSlice], flags: c_int) -> Outcome<usize> {
+    with_socket(fd, |held| held.send(buffers, flags))
+}
+
+#[inline(always)]
+pub fn receive(fd: RawFd, buffers: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
+    match shortcut(fd).and_then(|(transport, to)| transport.try_receive(fd, to, buffers, flags)) {
+        Some(outcome) => outcome,
+        None => receive_slowly(fd, buffers, flags),
+    }
+}
+
+#[inline(never)]
+fn receive_slowly(fd: RawFd, buffers: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
+    with_socket(fd, |held| held.receive(buffers, flags))
+}
+
+impl Held<'_> {
+    pub fn send(self, buffers: &mut [IoSlice], flags: c_int) -> Outcome<usize> {
+        self.send_part(buffers, flags, false)
+    }
+
+    /// `has_begun` says that the call has sent bytes before these.
+    pub(super) fn send_part(
+        self,
+        buffers: &mut [IoSlice],
+        flags: c_int,
+        has_begun: bool,
+    ) -> Outcome<usize> {
+        let mut request = Sending {
+            buffers,
+            flags,
+            sent: 0,
+        };
+        let outcome = blocking::run(self, &mut request, flags & MSG_DONTWAIT == 0, has_begun);
+        conclude(outcome, request.sent).map_err(|stop| raise_sigpipe(stop, flags))
+    }
+
+    /// With a bad buffer. The connection's own errors come first.
+    #[cold]
+    pub fn send_from_nowhere(self, flags: c_int) -> Outcome<usize> {
+        self.send(&mut [], flags).and(Err(Errno::FAULT.into()))
+    }
+
+    pub fn receive(self, buffers: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
+        let len = buffers.iter().map(|buffer| buffer.len()).sum();
+        self.receive_up_to(len, buffers, flags)
+    }
+
+    /// `MSG_TRUNC`, which needs no buffer.
+    pub fn discard(self, len: usize, flags: c_int) -> Outcome<usize> {
+        self.receive_up_to(len, &mut [], flags)
+    }
+
+    /// With a bad buffer, which matters only once there is a byte to copy. That byte stays.
+    #[cold]
+    pub fn receive_nowhere(self, flags: c_int) -> Outcome<usize> {
+        match self.discard(1, flags | MSG_PEEK | MSG_TRUNC)? {
+            0 => Ok(0),
+            _ => Err(Errno::FAULT.into()),
+        }
+    }
+
+    fn receive_up_to(self, len: usize, buffers: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
+        let mut request = Receiving {
+            buffers,
+            flags,
+            len,
+            low_water: 1,
+            received: 0,
+        };
+        let outcome = blocking::run(self, &mut request, flags & MSG_DONTWAIT == 0, false);
+        conclude(outcome, request.received)
+    }
+}
+
+/// Bytes that were moved outrank whatever stopped the call.
+fn conclude(outcome: Outcome<bool>, moved: usize) -> Outcome<usize> {
+    match outcome {
+        _ if moved > 0 => Ok(moved),
+        Ok(true) => Ok(0),
+        Ok(false) => Err(Errno::AGAIN.into()),
+        Err(stop) => Err(stop),
+    }
+}
+
+pub(super) fn raise_sigpipe(stop: Stop, flags: c_int) -> Stop {
+    match stop {
+        Stop::Error(Errno::PIPE) if flags & MSG_NOSIGNAL == 0 => Stop::BrokenPipe,
+        stop => stop,
+    }
+}
+
+impl Operation for Sending<'_, '_> {
+    const EVENTS: i16 = libc::POLLOUT;
+
+    fn on_socket(&mut self, held: Held, _: bool) -> Outcome<Option<Blocked>> {
+        held.socket.send(self)
+    }
+
+    fn on_kernel(&mut self, held: Held) -> Outcome<bool> {
+        Ok(held
+            .socket
+            .file()
+            .with_fd(|fd| Sending::on_kernel(self, fd))?)
+    }
+}
+
+impl Operation for Receiving<'_, '_> {
+    const EVENTS: i16 = libc::POLLIN;
+
+    fn on_socket(&mut self, held: Held, _: bool) -> Outcome<Option<Blocked>> {
+        held.socket.receive(self)
+    }
+
+    fn on_kernel(&mut self, held: Held) -> Outcome<bool> {
+        Ok(held
+            .socket
+            .file()
+            .with_fd(|fd| Receiving::on_kernel(self, fd))?)
+    }
+
+    /// The bytes that it has peeked at keep the socket readable.
+    fn must_poll(&self) -> bool {
+        self.peeks() && self.received > 0
+    }
+}

@@ -1,0 +1,177 @@
+//! Where placeholders come from.
+//!
+//! Making and freeing a kernel socket costs as much as our whole handshake. So a few are made ahead,
+//! and one that the program has not altered is used again: we keep a copy, and lend duplicates. A
+//! placeholder is reused only if no other process can hold it.
+
+use std::os::fd::{IntoRawFd, OwnedFd};
+use std::sync::atomic::Ordering::*;
+
+use rustix::io::{Errno, Result};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::{Resource, Uid, geteuid, getrlimit};
+
+use super::File;
+use crate::sys::kernel::{self, Descriptor};
+use crate::sys::sync::{Arc, AtomicU64, Mutex};
+use crate::sys::thread;
+
+/// Made ahead, for IPv4 and for IPv6.
+const AHEAD: [usize; 2] = [8, 4];
+/// Copies at any time, lent or not. They count against the program's limit on open files.
+const MOST: usize = 128;
+const SHARE_OF_LIMIT: u64 = 64;
+
+/// Whether a socket's placeholder can be used again.
+#[derive(Default)]
+pub enum Reuse {
+    /// It can, once we have made a copy.
+    Possible,
+    Lent(Spare),
+    /// It has an option, a port or a connection.
+    #[default]
+    Never,
+}
+
+pub struct Spare {
+    socket: Descriptor,
+    /// The kernel goes by a socket's maker, as for `SO_REUSEPORT`.
+    owner: Uid,
+    _counted: Arc<()>,
+}
+
+#[derive(Default)]
+pub struct Placeholders {
+    spares: Mutex<Spares>,
+    forks: AtomicU64,
+}
+
+#[derive(Default)]
+struct Spares {
+    /// By family. Each says whether it is non-blocking.
+    free: [Vec<(Spare, bool)>; 2],
+    /// Zero while no spares are kept.
+    most: usize,
+    /// Each spare has a reference.
+    counter: Arc<()>,
+}
+
+impl Placeholders {
+    /// A TCP socket at the lowest free number, as `socket` gives. The caller must install the file.
+    pub fn obtain(&self, v6: bool, flags: SocketFlags) -> Result<(Arc<File>, Reuse)> {
+        let (socket, reuse) = match self.lend(v6, flags) {
+            // The spares must not cost the program its last descriptors.
+            Err(Errno::MFILE) if self.drop_spares() => (tcp_socket(v6, flags)?, Reuse::Possible),
+            outcome => outcome?,
+        };
+        let is_nonblocking = flags.contains(SocketFlags::NONBLOCK);
+        let file = File::new(socket.into_raw_fd(), is_nonblocking, self.forks());
+        Ok((Arc::new(file), reuse))
+    }
+
+    fn lend(&self, v6: bool, flags: SocketFlags) -> Result<(OwnedFd, Reuse)> {
+        let spare = self.spares.lock().free[usize::from(v6)].pop();
+        let Some((spare, was_nonblocking)) = spare.filter(|(it, _)| it.owner == geteuid()) else {
+            return Ok((tcp_socket(v6, flags)?, Reuse::Possible));
+        };
+        if was_nonblocking != flags.contains(SocketFlags::NONBLOCK) {
+            rustix::io::ioctl_fionbio(&spare.socket, !was_nonblocking)?;
+        }
+        match kernel::duplicate(&spare.socket, flags.contains(SocketFlags::CLOEXEC)) {
+            Ok(socket) => Ok((socket, Reuse::Lent(spare))),
+            Err(_) => {
+                drop(spare);
+                Ok((tcp_socket(v6, flags)?, Reuse::Possible))
+            }
+        }
+    }
+
+    /// Takes back the placeholder of a socket that is being closed. `undo` resets its options.
+    pub fn recycle(
+        &self,
+        file: &File,
+        reuse: Reuse,
+        v6: bool,
+        undo: impl FnOnce(i32) -> Result<()>,
+    ) {
+        if file.born != self.forks() || thread::is_any_spawning() {
+            return;
+        }
+        let mut spares = self.spares.lock();
+        let spare = file.with_fd(|fd| {
+            let spare = match reuse {
+                Reuse::Lent(spare) if spares.most > 0 => spare,
+                Reuse::Possible if spares.has_room() => {
+                    let owner = Uid::from_raw(rustix::fs::fstat(kernel::borrow(fd))?.st_uid);
+                    spares.keep(kernel::duplicate(kernel::borrow(fd), true)?, owner)?
+                }
+                _ => return Err(Errno::NOSPC),
+            };
+            undo(fd).map(|()| spare)
+        });
+        spares.free[usize::from(v6)].extend(spare.map(|spare| (spare, file.is_nonblocking())));
+    }
+
+    /// Starts to keep spares.
+    pub fn start(&self) {
+        let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+        let mut spares = self.spares.lock();
+        spares.most = MOST.min((limit / SHARE_OF_LIMIT) as usize);
+        for (family, v6) in [(0, false), (1, true)] {
+            while spares.free[family].len() < AHEAD[family]
+                && spares.has_room()
+                && let Ok(socket) = tcp_socket(v6, SocketFlags::CLOEXEC)
+                && let Ok(spare) = spares.keep(socket, geteuid())
+            {
+                spares.free[family].push((spare, false));
+            }
+        }
+    }
+
+    /// Stops keeping spares, before another process gets copies of them that it will not close.
+    pub fn stop(&self) {
+        self.spares.lock().most = 0;
+        self.drop_spares();
+    }
+
+    /// True if there were any.
+    fn drop_spares(&self) -> bool {
+        let free = std::mem::take(&mut self.spares.lock().free);
+        free.iter().any(|family| !family.is_empty())
+    }
+
+    /// How many times the process has forked.
+    #[inline]
+    pub fn forks(&self) -> u64 {
+        self.forks.load(Acquire)
+    }
+
+    /// Notes that a child is about to get every placeholder. Gives the new count of forks.
+    pub fn note_fork(&self) -> u64 {
+        self.forks.fetch_add(1, AcqRel) + 1
+    }
+}
+
+impl Spares {
+    fn has_room(&self) -> bool {
+        Arc::strong_count(&self.counter) <= self.most
+    }
+
+    fn keep(&self, socket: OwnedFd, owner: Uid) -> Result<Spare> {
+        Ok(Spare {
+            socket: Descriptor::keep(socket).map_err(|_| Errno::MFILE)?,
+            owner,
+            _counted: Arc::clone(&self.counter),
+        })
+    }
+}
+
+/// A new TCP socket of the kernel's, not a spare.
+pub fn tcp_socket(v6: bool, flags: SocketFlags) -> Result<OwnedFd> {
+    let family = if v6 {
+        AddressFamily::INET6
+    } else {
+        AddressFamily::INET
+    };
+    socket_with(family, SocketType::STREAM, flags, None)
+}

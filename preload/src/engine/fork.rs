@@ -1,0 +1,126 @@
+//! Fork. The other threads are paused meanwhile, so the child finds no lock held and no change half
+//! made. A fork only marks connections as shared; it hands off none.
+
+use std::cell::RefCell;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use super::ancestors::{Claim, Subject};
+use super::open::Inherited;
+use super::{Epoll, Open, Process, retire};
+use crate::descriptors::{Description, ENTRIES, Entry, Reason};
+use crate::readiness::EpollSet;
+use crate::sys::pause::Paused;
+use crate::sys::sync::Arc;
+use crate::sys::{log, thread};
+use crate::transport::{Event, Inheritance};
+
+/// How long other threads wait for the program's own fork handlers, which may be waiting for them.
+const OTHER_HANDLERS: Duration = Duration::from_millis(50);
+
+/// A fork under way.
+pub struct Forking {
+    paused: Paused<'static>,
+    parent: Option<&'static Process>,
+    /// The child's end of its channel to the parent.
+    channel: Option<OwnedFd>,
+}
+
+/// Comes before any fork handler. An allocator's handler locks it, and a thread of ours that called
+/// into it afterwards, as libibverbs does, could never be paused.
+pub fn hold_back_other_threads() {
+    thread::pause_others().linger(OTHER_HANDLERS);
+}
+
+/// Comes after every other fork handler.
+pub fn prepare() -> Forking {
+    let paused = thread::pause_others();
+    let parent = Process::current();
+    Forking {
+        channel: parent.and_then(share_with_child),
+        parent,
+        paused,
+    }
+}
+
+fn share_with_child(process: &'static Process) -> Option<OwnedFd> {
+    // Either process might connect such a socket, and the other would not know.
+    retire::hand_off_unconnected(process, Reason::Fork);
+    process.tell(Event::Forking);
+    process.sets.note_fork();
+    let fork = process.placeholders.note_fork();
+    let engine = process.engine()?;
+    ENTRIES
+        .iter()
+        .find(|(_, it)| matches!(it, Entry::Connected(_)))?;
+    let expect = || process.children.expect(engine.host, fork).ok();
+    let channel = process.ancestors.has_room().then(expect).flatten();
+    if channel.is_none() {
+        process.hand_off_connections(Reason::Fork);
+    }
+    channel
+}
+
+impl Forking {
+    pub fn finish_in_child(self) {
+        thread::keep_only_current(self.paused);
+        let Some(parent) = self.parent else {
+            return;
+        };
+        let mut ancestors = parent.ancestors.clone();
+        let index = self.channel.and_then(|channel| ancestors.add(channel));
+        let lineage = *parent.lineage.lock();
+        let child = Process::new(lineage, ancestors, parent.is_forbidden());
+        let mut kept = inherit_descriptors(parent, child, index);
+        kept.extend(child.ancestors.descriptors());
+        kept.extend(lineage.door.map(|door| door.descriptor()));
+        kept.extend(log::descriptor());
+        warmwire_ring::descriptor::close_in_child(&kept);
+        Process::set_current(Some(child));
+    }
+}
+
+/// Fills the child's table. Gives the library's own descriptors that its sockets need.
+fn inherit_descriptors(
+    parent: &Process,
+    child: &'static Process,
+    ancestor: Option<usize>,
+) -> Vec<i32> {
+    let sets = RefCell::new(Vec::<(u32, Arc<EpollSet>)>::new());
+    let set_of = |old: &EpollSet| {
+        let mut sets = sets.borrow_mut();
+        if old.file.has_numbers() && sets.iter().all(|(key, _)| *key != old.key) {
+            sets.push((old.key, child.sets.inherit(old)));
+        }
+        let (_, new) = sets.iter().find(|(key, _)| *key == old.key)?;
+        Some(Arc::clone(new))
+    };
+    let mut descriptors = Vec::new();
+    let mut inheritance = Inheritance {
+        transports: &child.transports,
+        set_of: &set_of,
+        descriptors: &mut descriptors,
+    };
+    let claim = |subject| Claim { ancestor, subject };
+    child.table.inherit_from(&parent.table, |open| {
+        let claim = match (open, open.file().entry()) {
+            (Open::Socket(_), Entry::Connected(shortcut)) => claim(Subject::Connection(shortcut)),
+            (Open::Socket(socket), _) => return socket.inherit(&mut inheritance).map(Open::Socket),
+            (Open::Inherited(inherited), _) => inherited.claim,
+            (Open::Epoll(old), _) => {
+                let claim = match old.set.sources().is_empty() {
+                    true => old.claim.filter(|_| !old.is_claimed()),
+                    false => Some(claim(Subject::Set(old.set.key))),
+                };
+                return Some(Open::Epoll(Epoll::with_claim(
+                    child,
+                    set_of(&old.set)?,
+                    claim,
+                )));
+            }
+        };
+        let file = Arc::new(open.file().inherit());
+        Some(Open::Inherited(Arc::new(Inherited { file, claim })))
+    });
+    descriptors
+}

@@ -1,0 +1,132 @@
+//! What a descriptor of ours can refer to.
+
+use std::sync::atomic::{AtomicBool, Ordering::*};
+
+use super::Process;
+use super::ancestors::Claim;
+use crate::descriptors::{Description, ENTRIES, Entry, File, Reason};
+use crate::readiness::EpollSet;
+use crate::sys::sync::Arc;
+use crate::transport::Socket;
+
+#[derive(Clone)]
+pub enum Open {
+    Socket(Arc<dyn Socket>),
+    Epoll(Arc<Epoll>),
+    Inherited(Arc<Inherited>),
+}
+
+/// An epoll set. Dropping it closes the set.
+pub struct Epoll {
+    process: &'static Process,
+    pub set: Arc<EpollSet>,
+    /// In a forked child: how to have an ancestor hand off the connections that it has in the set.
+    pub(super) claim: Option<Claim>,
+    is_claimed: AtomicBool,
+}
+
+/// A connection that an ancestor carries.
+pub struct Inherited {
+    pub(super) file: Arc<File>,
+    pub(super) claim: Claim,
+}
+
+impl Description for Open {
+    fn file(&self) -> &Arc<File> {
+        match self {
+            Open::Socket(socket) => socket.file(),
+            Open::Epoll(epoll) => &epoll.set.file,
+            Open::Inherited(inherited) => &inherited.file,
+        }
+    }
+
+    fn is_shared(&self) -> bool {
+        1 < match self {
+            Open::Socket(socket) => Arc::strong_count(socket),
+            Open::Epoll(epoll) => Arc::strong_count(epoll),
+            Open::Inherited(inherited) => Arc::strong_count(inherited),
+        }
+    }
+}
+
+impl Open {
+    /// Makes the kernel carry it. False if a connection could not be handed off.
+    pub fn hand_off(&self, process: &Process, reason: Reason) -> bool {
+        match self {
+            Open::Socket(socket) => return socket.hand_off(reason),
+            Open::Inherited(inherited) if inherited.file.entry().is_claimed() => {
+                if let Err(why) = process.ancestors.ask(inherited.claim) {
+                    let fd = inherited.file.fd_to_poll();
+                    tracing::error!(
+                        "descriptor {fd} is a connection that the parent process offloaded, and cannot be used here: {why}"
+                    );
+                }
+                inherited.file.leave_to_kernel(Reason::Fork);
+            }
+            Open::Inherited(_) | Open::Epoll(_) => {}
+        }
+        true
+    }
+
+    /// The program is closing its last number. A child that holds the connection keeps it open.
+    pub fn before_last_close(&self, process: &Process) {
+        let file = self.file();
+        if matches!(file.entry(), Entry::Connected(_)) && process.children.may_hold(file.born) {
+            self.hand_off(process, Reason::Fork);
+        }
+    }
+}
+
+impl Epoll {
+    pub fn new(process: &'static Process, file: File) -> Arc<Self> {
+        Self::with_claim(process, process.sets.add(Arc::new(file)), None)
+    }
+
+    pub(super) fn with_claim(
+        process: &'static Process,
+        set: Arc<EpollSet>,
+        claim: Option<Claim>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            process,
+            set,
+            claim,
+            is_claimed: AtomicBool::new(claim.is_none()),
+        })
+    }
+
+    /// Makes an inherited set report all of its members. The caller holds no lock.
+    #[inline]
+    pub fn claim(&self) {
+        if !self.is_claimed.load(Acquire) {
+            self.claim_now();
+        }
+    }
+
+    pub(super) fn is_claimed(&self) -> bool {
+        self.is_claimed.load(Acquire)
+    }
+
+    #[cold]
+    fn claim_now(&self) {
+        let Some(claim) = self.claim.filter(|_| !self.is_claimed.swap(true, AcqRel)) else {
+            return;
+        };
+        let _ = self.process.ancestors.ask(claim);
+        for (fd, _) in ENTRIES.iter().filter(|(_, entry)| *entry == Entry::Open) {
+            if let Some(Open::Socket(socket)) = self.process.table.hold(fd)
+                && socket.is_listener()
+                && socket.is_watched_by(&self.set)
+            {
+                self.process.warm();
+                socket.resume_watch(&self.set);
+            }
+        }
+    }
+}
+
+impl Drop for Epoll {
+    fn drop(&mut self) {
+        self.process.sets.close(&self.set, &self.process.sources);
+    }
+}

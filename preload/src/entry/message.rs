@@ -1,0 +1,248 @@
+//! `sendmsg`, `recvmsg` and their batched forms, with control messages.
+
+use std::ffi::{c_int, c_uint};
+
+use libc::{cmsghdr, mmsghdr, msghdr, ssize_t, timespec};
+
+use super::io::{self, On};
+use super::{is_claimed, memory, opening};
+use crate::calls::{Held, descriptors, with_socket};
+use crate::descriptors::{ENTRIES, Reason};
+use crate::sys::call::{aside, cancellable};
+use crate::sys::outcome::{Outcome, Stop};
+use crate::sys::{self, kernel};
+
+const HEADER: usize = size_of::<cmsghdr>();
+
+/// Leaves a message that the kernel would reject outright to the placeholder.
+unsafe fn parse<'a>(pointer: *const msghdr) -> Outcome<(msghdr, &'a [libc::iovec])> {
+    // SAFETY: see the hooks.
+    unsafe {
+        let message = memory::read(pointer)?;
+        let vectors = memory::vectors(message.msg_iov, message.msg_iovlen).ok();
+        let is_named_well = message.msg_name.is_null() || message.msg_namelen as c_int >= 0;
+        Ok((
+            message,
+            vectors.filter(|_| is_named_well).ok_or(Stop::Kernel)?,
+        ))
+    }
+}
+
+unsafe fn receive(on: On, pointer: *mut msghdr, flags: c_int) -> Outcome<usize> {
+    // SAFETY: see the hooks.
+    unsafe {
+        let (mut message, vectors) = parse(pointer)?;
+        let received = io::scatter(on, vectors, flags)?;
+        let mut room = memory::array_mut(message.msg_control.cast::<u8>(), message.msg_controllen)
+            .unwrap_or_default();
+        let size = room.len();
+        message.msg_flags = flags & libc::MSG_CMSG_CLOEXEC;
+        let arrival = match on {
+            On::Held(held) if received > 0 => held.socket.arrival(),
+            _ => None,
+        };
+        if let Some((wanted, time)) = arrival {
+            let (seconds, nanos) = (time.as_secs(), u64::from(time.subsec_nanos()));
+            let mut is_whole = true;
+            if let Some(kind) = wanted.simple {
+                is_whole &= put(
+                    &mut room,
+                    kind,
+                    &[
+                        seconds,
+                        if kind == libc::SO_TIMESTAMP {
+                            nanos / 1000
+                        } else {
+                            nanos
+                        },
+                    ],
+                );
+            }
+            if wanted.software {
+                is_whole &= put(
+                    &mut room,
+                    libc::SO_TIMESTAMPING,
+                    &[seconds, nanos, 0, 0, 0, 0],
+                );
+            }
+            message.msg_flags |= if is_whole { 0 } else { libc::MSG_CTRUNC };
+        }
+        message.msg_controllen = size - room.len();
+        if !message.msg_name.is_null() {
+            message.msg_namelen = 0;
+        }
+        memory::write(pointer, message)?;
+        Ok(received)
+    }
+}
+
+/// Appends as much of a control message as fits. True if all did.
+fn put(room: &mut &mut [u8], kind: c_int, words: &[u64]) -> bool {
+    let whole = HEADER + size_of_val(words);
+    let len = whole.min(room.len());
+    if len >= HEADER {
+        let header = [len as u64, libc::SOL_SOCKET as u64 | (kind as u64) << 32];
+        let bytes = header
+            .iter()
+            .chain(words)
+            .flat_map(|word| word.to_ne_bytes());
+        room.split_off_mut(..len)
+            .into_iter()
+            .flatten()
+            .zip(bytes)
+            .for_each(|(target, byte)| *target = byte);
+    }
+    len == whole
+}
+
+unsafe fn transmit(on: On, pointer: *const msghdr, flags: c_int) -> Outcome<usize> {
+    // SAFETY: see the hooks.
+    unsafe {
+        let (message, vectors) = parse(pointer)?;
+        match message.msg_controllen {
+            0 => io::gather(on, vectors, flags),
+            _ if !memory::is_plausible(message.msg_control) => Err(Stop::Kernel),
+            _ => io::leave_to_kernel(on),
+        }
+    }
+}
+
+unsafe fn has_control(pointer: *const msghdr) -> bool {
+    // SAFETY: see the hooks.
+    memory::is_plausible(pointer)
+        && unsafe { (&raw const (*pointer).msg_controllen).read_unaligned() } != 0
+}
+
+/// Gives the kernel every socket that a message passes on.
+unsafe fn release_rights(pointer: *const msghdr) {
+    let release = |fd| {
+        if is_claimed(fd) {
+            aside(|| descriptors::hand_off(fd, Reason::Passed));
+        }
+    };
+    // SAFETY: see the hooks.
+    unsafe { each_right(pointer, release) }
+}
+
+/// Calls `visit` with each descriptor in a message.
+unsafe fn each_right(pointer: *const msghdr, visit: impl Fn(c_int)) {
+    // SAFETY: see the hooks.
+    let control = unsafe {
+        memory::read(pointer).ok().and_then(|message| {
+            memory::array(message.msg_control.cast::<u8>(), message.msg_controllen)
+        })
+    };
+    let mut rest = control.unwrap_or_default();
+    while let Some((len, kind)) = rest.first_chunk::<8>().zip(rest.get(8..HEADER))
+        && let len = usize::from_ne_bytes(*len)
+        && let Some(data) = rest.get(HEADER..len)
+    {
+        if *kind
+            == *[libc::SOL_SOCKET, libc::SCM_RIGHTS]
+                .map(c_int::to_ne_bytes)
+                .as_flattened()
+        {
+            (data.as_chunks().0.iter()).for_each(|bytes| visit(c_int::from_ne_bytes(*bytes)));
+        }
+        rest = rest.get(len.next_multiple_of(8)..).unwrap_or_default();
+    }
+}
+
+/// Counts the messages for which `step` gave a length, until it says that one was the last.
+unsafe fn batch(
+    messages: *mut mmsghdr,
+    count: c_uint,
+    mut step: impl FnMut(&mut msghdr) -> Outcome<(usize, bool)>,
+) -> Outcome<usize> {
+    // SAFETY: see the hooks.
+    let messages =
+        unsafe { memory::array_mut(messages, count.min(libc::UIO_MAXIOV as c_uint) as usize) }
+            .ok_or(Stop::Kernel)?;
+    let mut done = 0;
+    for message in messages {
+        let (len, is_last) = match step(&mut message.msg_hdr) {
+            Err(_) if done > 0 => break,
+            outcome => outcome?,
+        };
+        (message.msg_len, done) = (len as c_uint, done + 1);
+        if is_last {
+            break;
+        }
+    }
+    Ok(done)
+}
+
+unsafe fn receive_batch(
+    held: Held,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    timeout: *mut timespec,
+) -> Outcome<usize> {
+    // SAFETY: see the hooks.
+    unsafe {
+        let deadline = memory::timeout(timeout)?.map(|timeout| sys::now() + timeout);
+        let mut each = flags & !libc::MSG_WAITFORONE;
+        batch(messages, count, |message| {
+            let len = receive(On::Held(held), message, each)?;
+            // An error after the first message is kept for the next call.
+            let is_failing = held.socket.has_pending_error();
+            if flags & libc::MSG_WAITFORONE != 0 {
+                each |= libc::MSG_DONTWAIT;
+            }
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(sys::now()));
+            (left.map(|left| memory::write(timeout.cast(), kernel::timespec(left)))).transpose()?;
+            Ok((len, is_failing || left.is_some_and(|left| left.is_zero())))
+        })
+    }
+}
+
+unsafe fn send_batch(
+    held: Held,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+) -> Outcome<usize> {
+    // SAFETY: see the hooks.
+    unsafe {
+        batch(messages, count, |message| {
+            let sent = transmit(On::Held(held), message, flags)?;
+            let vectors = memory::vectors(message.msg_iov, message.msg_iovlen)?;
+            Ok((sent, sent < vectors.iter().map(|it| it.iov_len).sum()))
+        })
+    }
+}
+
+hooks! {
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t where is_claimed(fd) || (has_control(message) && ENTRIES.is_used()) => {
+        if is_claimed(fd) {
+            cancellable(|| with_socket(fd, |held| receive(On::Held(held), message, flags)))
+        } else {
+            let received = recvmsg::real(fd, message, flags);
+            if received >= 0 {
+                each_right(message, |fd| _ = opening::made(fd));
+            }
+            Some(received)
+        }
+    }
+    fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t where is_claimed(fd) || (has_control(message) && ENTRIES.is_used()) => {
+        if is_claimed(fd) {
+            cancellable(|| transmit(On::Number(fd), message, flags))
+        } else {
+            release_rights(message);
+            None
+        }
+    }
+    fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int where is_claimed(fd) => {
+        cancellable(|| with_socket(fd, |held| receive_batch(held, messages, count, flags, timeout)))
+    }
+    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int where ENTRIES.is_used() => {
+        if is_claimed(fd) {
+            cancellable(|| with_socket(fd, |held| send_batch(held, messages, count, flags)))
+        } else {
+            let messages = memory::array(messages, count.min(libc::UIO_MAXIOV as c_uint) as usize).unwrap_or_default();
+            messages.iter().filter(|message| has_control(&message.msg_hdr)).for_each(|message| release_rights(&message.msg_hdr));
+            None
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! What happens before `main`, and after it.
+
+use std::sync::atomic::{AtomicBool, Ordering::*};
+
+use warmwire_host::settings::Prewarm;
+
+use super::{process, real, signal};
+use crate::engine::{self, Process};
+use crate::sys::objects::{self, Program};
+use crate::sys::settings::{self, settings};
+use crate::sys::{arch, call, signals};
+
+static IS_DONE: AtomicBool = AtomicBool::new(false);
+
+/// Sockets that other libraries' constructors make before ours has run stay on the kernel.
+pub fn is_done() -> bool {
+    IS_DONE.load(Acquire)
+}
+
+extern "C" fn construct() {
+    call::aside(|| {
+        // SAFETY: there are no handlers. The hook registers ours.
+        unsafe { libc::pthread_atfork(None, None, None) };
+        signals::set_wrapper(signal::wrapper);
+        IS_DONE.store(true, Release);
+        if settings::has_mistakes() {
+            settings::start_log();
+        }
+        match (objects::survey(), settings().prewarm) {
+            (Program::Opaque(why), _) => _ = Process::get().map(|it| engine::refuse(it, &why)),
+            (_, Prewarm::Always) | (Program::Networked, Prewarm::Auto) => {
+                real::resolve_all();
+                Process::get().and_then(Process::warm);
+            }
+            _ => {}
+        }
+    });
+}
+
+extern "C" fn destruct() {
+    process::before_exit();
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = construct;
+
+/// Runs after the program's `atexit` handlers, which may still use their sockets.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = destruct;
+
+arch::program_entry!(keeper_main);
+
+/// Run as a program by the dynamic loader, the library is the keeper.
+extern "C" fn keeper_main() -> ! {
+    // It stays inside, so that its own calls pass through the hooks.
+    call::suspend(|| ());
+    warmwire_host::keeper::serve()
+}

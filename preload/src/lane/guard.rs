@@ -1,0 +1,219 @@
+//! Locking a lane, with direct access to one of its protocols.
+
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Lane, Port, Protocol, State};
+use crate::sys::biased::BiasedGuard;
+use crate::sys::thread;
+
+/// A lane's protocols. They are leaked, and reached only through the lane's lock.
+#[derive(Default)]
+pub(super) struct Protocols(Vec<NonNull<dyn Protocol>>);
+
+// SAFETY: protocols are `Send`, and this owns them.
+unsafe impl Send for Protocols {}
+
+impl Protocols {
+    #[inline(always)]
+    pub fn iter(&mut self) -> impl Iterator<Item = &mut dyn Protocol> {
+        // SAFETY: each is a distinct allocation, and `&mut self` comes from the lane's guard, which
+        // lends its own protocol only while it is not otherwise borrowed.
+        (self.0.iter_mut()).map(|protocol| unsafe { protocol.as_mut() })
+    }
+}
+
+/// A lane and one protocol on it.
+pub struct Attached<P> {
+    pub lane: &'static Lane,
+    protocol: NonNull<P>,
+}
+
+// SAFETY: the protocol is `Send`, and is reached only under the lane's lock.
+unsafe impl<P: Protocol> Send for Attached<P> {}
+// SAFETY: as above.
+unsafe impl<P: Protocol> Sync for Attached<P> {}
+
+impl Lane {
+    /// Adds the protocol that `make` builds from its index on this lane.
+    pub fn attach<P: Protocol>(&'static self, make: impl FnOnce(u8) -> P) -> Attached<P> {
+        let protocols = &mut self
+            .state
+            .lock_unbiased(&thread::current().holder)
+            .protocols;
+        let protocol = NonNull::from(Box::leak(Box::new(make(protocols.0.len() as u8))));
+        protocols.0.push(protocol);
+        Attached {
+            lane: self,
+            protocol,
+        }
+    }
+
+    /// The lane without a protocol.
+    #[inline(always)]
+    pub fn ring(&self) -> Unattached<'_> {
+        Unattached(self)
+    }
+}
+
+/// Has the same ways to lock as [`Attached`].
+pub struct Unattached<'a>(&'a Lane);
+
+impl<'a> Unattached<'a> {
+    #[inline(always)]
+    pub fn lock(self) -> Guard<'a, ()> {
+        self.lock_only().polled()
+    }
+
+    #[inline(always)]
+    pub fn lock_only(self) -> Guard<'a, ()> {
+        Guard::new(self.0, NonNull::dangling())
+    }
+
+    pub fn lock_for_service(self) -> Guard<'a, ()> {
+        Guard::for_service(self.0, NonNull::dangling())
+    }
+}
+
+impl<P: Protocol> Attached<P> {
+    /// Locks the lane for the program, and brings it up to date.
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'static, P> {
+        self.lock_only().polled()
+    }
+
+    /// Locks the lane for bookkeeping that depends on neither the wire nor the time.
+    #[inline(always)]
+    pub fn lock_only(&self) -> Guard<'static, P> {
+        Guard::new(self.lane, self.protocol)
+    }
+
+    /// Like [`lock`](Self::lock), for housekeeping that does not count as the program's use.
+    pub fn lock_for_service(&self) -> Guard<'static, P> {
+        Guard::for_service(self.lane, self.protocol)
+    }
+}
+
+/// The locked lane. It dereferences to the protocol.
+pub struct Guard<'a, P: Protocol> {
+    lane: &'a Lane,
+    state: ManuallyDrop<BiasedGuard<'a, State>>,
+    protocol: NonNull<P>,
+}
+
+impl<'a, P: Protocol> Guard<'a, P> {
+    #[inline(always)]
+    fn new(lane: &'a Lane, protocol: NonNull<P>) -> Self {
+        Self {
+            lane,
+            state: ManuallyDrop::new(lane.state.lock(&thread::current().holder)),
+            protocol,
+        }
+    }
+
+    fn for_service(lane: &'a Lane, protocol: NonNull<P>) -> Self {
+        let mut guard = Self {
+            lane,
+            state: ManuallyDrop::new(lane.state.lock_unbiased(&thread::current().holder)),
+            protocol,
+        };
+        guard.state.poll();
+        guard
+    }
+
+    #[inline(always)]
+    fn polled(mut self) -> Self {
+        let heartbeat = &self.lane.heartbeat;
+        heartbeat.store(heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
+        self.state.poll();
+        self
+    }
+
+    #[inline(always)]
+    pub fn parts(&mut self) -> (&mut P, &mut Port) {
+        // SAFETY: we hold the lane's lock, and the borrow of `self` keeps `Protocols` out of reach.
+        (unsafe { self.protocol.as_mut() }, &mut self.state.port)
+    }
+
+    #[inline(always)]
+    pub fn port(&mut self) -> &mut Port {
+        &mut self.state.port
+    }
+
+    /// Empties the ring, unless frames come faster than we take them.
+    pub fn drain(&mut self) {
+        self.state.drain();
+    }
+
+    /// Lets the ready lists drop the items of removed watches. Call it after adding watches.
+    #[inline]
+    pub fn tidy_ready_lists(&mut self) {
+        let state = &mut **self.state;
+        state.port.waiting.ready.tidy(&mut state.protocols);
+    }
+
+    #[inline(always)]
+    pub(super) fn state(&mut self) -> &mut State {
+        &mut self.state
+    }
+
+    /// Unlocks, and has the next thread that locks the lane wake the service thread.
+    pub(super) fn leave_unattended(mut self) {
+        self.state.flush();
+        self.state.is_unattended = true;
+        ManuallyDrop::new(self).unlock_and_wake(false);
+    }
+
+    #[cold]
+    fn unlock_and_wake(&mut self, wakes_service: bool) {
+        let port = &mut self.state.port;
+        if !port.waiting.wakeups.is_empty() {
+            port.waiting.pollers.last_wake = port.now;
+        }
+        let wakeups = std::mem::take(&mut port.waiting.wakeups);
+        // SAFETY: both callers use the guard no more.
+        unsafe { ManuallyDrop::drop(&mut self.state) }
+        wakeups.wake();
+        if wakes_service {
+            self.lane.host.service.wake_soon();
+        }
+    }
+}
+
+impl<P: Protocol> Drop for Guard<'_, P> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let (has_output, deadline) = (self.has_output(), self.next_deadline());
+        let state = &mut **self.state;
+        if has_output | state.needs_flush {
+            state.flush();
+        } else {
+            state.note_deadline(deadline);
+        }
+        if state.is_unattended | !state.port.waiting.wakeups.is_empty() {
+            let was_unattended = std::mem::take(&mut state.is_unattended);
+            return self.unlock_and_wake(was_unattended);
+        }
+        // SAFETY: the guard is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.state) }
+    }
+}
+
+impl<P: Protocol> Deref for Guard<'_, P> {
+    type Target = P;
+
+    #[inline(always)]
+    fn deref(&self) -> &P {
+        // SAFETY: as in `parts`.
+        unsafe { self.protocol.as_ref() }
+    }
+}
+
+impl<P: Protocol> DerefMut for Guard<'_, P> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut P {
+        self.parts().0
+    }
+}

@@ -1,0 +1,128 @@
+//! What all of a process's lanes share: its session with the keeper, and its copy of the network.
+
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::*};
+
+use rustix::thread::CapabilitySet;
+use warmwire_host::diag::Diag;
+use warmwire_host::keeper::{Privileges, Session};
+use warmwire_host::network::{Changes, Network, NoRoute, Route, RouteQuery};
+use warmwire_host::rules::Rules;
+use warmwire_host::sysctl::{self, TcpDefaults};
+
+use super::{ServiceEvents, Topic};
+use crate::descriptors::Reason;
+use crate::sys::kernel;
+use crate::sys::sync::{self, Mutex};
+
+pub struct Host {
+    pub keeper: Session,
+    pub privileges: Privileges,
+    pub defaults: TcpDefaults,
+    /// The rule file.
+    pub rules: &'static Rules,
+    pub network: Mutex<Network>,
+    pub diag: Mutex<Diag>,
+    pub service: ServiceEvents,
+    /// New sockets may be offloaded.
+    is_open: AtomicBool,
+    pub(super) has_heavy_fence: bool,
+    /// For IPv4 and IPv6: new sockets must stay behind the firewall.
+    pub(super) filtered: [AtomicBool; 2],
+    /// What the service thread has yet to act on.
+    changes: Mutex<Changes>,
+}
+
+impl Host {
+    pub fn new(keeper: Session, network: Network, rules: &'static Rules) -> io::Result<Self> {
+        let service = ServiceEvents::new()?;
+        service.watch(keeper.descriptor(), Topic::KeeperGone);
+        Ok(Self {
+            privileges: keeper.privileges(),
+            keeper,
+            defaults: sysctl::tcp_defaults(),
+            rules,
+            network: Mutex::new(network),
+            diag: Mutex::new(Diag::open()?),
+            service,
+            is_open: AtomicBool::new(false),
+            has_heavy_fence: sync::register_heavy_fence(),
+            filtered: Default::default(),
+            changes: Mutex::default(),
+        })
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.is_open.load(Acquire)
+    }
+
+    /// Says whether new sockets may be offloaded. Gives what held before.
+    pub fn set_open(&self, is_open: bool) -> bool {
+        self.is_open.swap(is_open, AcqRel)
+    }
+
+    /// Whether this process, or else a living keeper, has the privilege for a hand-off.
+    pub fn can_hand_off(&self) -> bool {
+        self.privileges.net_admin
+            && (self.has_keeper() || kernel::has_capability(CapabilitySet::NET_ADMIN))
+    }
+
+    pub fn has_keeper(&self) -> bool {
+        !kernel::is_ready(self.keeper.descriptor(), libc::POLLRDHUP)
+    }
+
+    /// The route for a new socket, unless the kernel must carry that.
+    pub fn route(&self, query: &RouteQuery) -> Result<Route, Reason> {
+        self.catch_up();
+        let route = self.network.lock().route(query).map_err(|why| match why {
+            NoRoute::Local => Reason::Local,
+            _ => Reason::NoRoute,
+        })?;
+        match self.is_filtered(query.destination.is_ipv6()) {
+            true => Err(Reason::Firewall),
+            false => Ok(route),
+        }
+    }
+
+    /// Reads the host's changes now, and leaves their consequences to the service thread.
+    pub fn refresh_network(&self) {
+        self.read_changes(&mut self.network.lock());
+    }
+
+    /// The same for what the kernel has announced, at the price of one system call if it has not.
+    /// A connection that opens after a change must obey it, however late the service thread is.
+    pub fn catch_up(&self) {
+        let mut network = self.network.lock();
+        if network.has_news() {
+            self.read_changes(&mut network);
+        }
+    }
+
+    /// The changes that nobody has acted on yet.
+    pub fn take_changes(&self) -> Changes {
+        std::mem::take(&mut *self.changes.lock())
+    }
+
+    fn read_changes(&self, network: &mut Network) {
+        let mut changes = network.refresh();
+        let review = self.review_firewall(network);
+        changes.firewall = review.has_changed;
+        if let Some(filtering) = review.cause {
+            tracing::warn!(
+                "new sockets stay on the kernel: {filtering}; WARMWIRE_BYPASS_FIREWALL=1 offloads all the same"
+            );
+        }
+        if changes != Changes::default() {
+            let mut due = self.changes.lock();
+            if *due == Changes::default() {
+                self.service.wake_soon();
+            }
+            due.links |= changes.links;
+            due.addresses |= changes.addresses;
+            due.routes |= changes.routes;
+            due.neighbours |= changes.neighbours;
+            due.firewall |= changes.firewall;
+        }
+    }
+}

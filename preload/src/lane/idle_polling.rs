@@ -1,0 +1,86 @@
+//! How the service thread polls a lane while the program does not.
+//!
+//! It must not get in a busy program's way, so it does not sleep on a ring that the program polls.
+//! It looks at the lane's heartbeat once a tick instead, and stops ticking when all is quiet.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use warmwire_host::settings::Spin;
+
+use super::Lane;
+use crate::readiness::{KernelFds, Source};
+use crate::sys::settings::settings;
+use crate::sys::{self, Instant};
+
+/// The longest that a frame or timer waits after the program has turned to other work.
+pub const TICK: Duration = Duration::from_millis(2);
+/// How long after the program's last poll the ticking stops.
+const QUIET: Duration = Duration::from_millis(10);
+/// How long the service thread sleeps on a ring after it found a frame there.
+const FOLLOW: Duration = Duration::from_millis(10);
+
+/// What the service thread remembers of a lane.
+pub struct IdlePoller {
+    pub lane: &'static Lane,
+    heartbeat: u32,
+    program_polled_at: Instant,
+    /// The lane's count of batches, if the program has not polled since.
+    batches: Option<u32>,
+    follows_until: Instant,
+    /// Where the ring's descriptors are in the service thread's list.
+    armed: Range<usize>,
+}
+
+impl IdlePoller {
+    pub fn new(lane: &'static Lane) -> Self {
+        Self {
+            lane,
+            heartbeat: lane.heartbeat(),
+            program_polled_at: sys::now(),
+            batches: None,
+            follows_until: Instant::default(),
+            armed: 0..0,
+        }
+    }
+
+    /// Does the lane's work unless the program does. Gives the longest that the caller may sleep.
+    pub fn before_sleep(&mut self, fds: &mut KernelFds) -> Duration {
+        self.armed = 0..0;
+        let heartbeat = self.lane.heartbeat();
+        if std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat {
+            (self.program_polled_at, self.batches) = (sys::now(), None);
+            return TICK;
+        }
+        let mut guard = self.lane.ring().lock_for_service();
+        let state = guard.state();
+        state.is_unattended = false;
+        let now = state.port.now;
+        if (self.batches.replace(state.batches)).is_some_and(|before| before != state.batches) {
+            self.follows_until = now + FOLLOW;
+        }
+        // Waking us would cost a latency-bound program its first exchange after a pause.
+        let may_stop = settings().spin != Spin::Forever || self.lane.is_closed();
+        let needs_ticks = || self.lane.needs_ticks.load(Relaxed);
+        let stops = may_stop && now > self.program_polled_at + QUIET && !needs_ticks();
+        if state.port.waiting.pollers.is_empty() && (stops || now < self.follows_until) {
+            let start = fds.len();
+            state.arm(fds);
+            self.armed = start..fds.len();
+        }
+        let timeout = state.unannounced().or_else(|| state.time_to_next_timer());
+        let timeout = timeout.unwrap_or(Duration::MAX);
+        if !stops || needs_ticks() {
+            return timeout.min(TICK);
+        }
+        guard.leave_unattended();
+        timeout
+    }
+
+    pub fn after_sleep(&self, fds: &KernelFds) {
+        if fds[self.armed.clone()].iter().any(|fd| fd.revents != 0) {
+            self.lane.ring().lock_for_service().state().acknowledge();
+        }
+    }
+}

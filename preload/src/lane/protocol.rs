@@ -1,0 +1,96 @@
+//! What a transport puts on a lane, and what the lane gives it.
+
+use warmwire_ring::{Received, Ring};
+
+use super::Tap;
+use crate::readiness::{Waiting, Watches};
+use crate::sys::Instant;
+
+/// A transport's state on one lane. Every method runs under the lane's lock.
+pub trait Protocol: Send + 'static {
+    /// Takes a frame. False if it is of another protocol.
+    fn receive(&mut self, now: Instant, frame: Received) -> bool;
+
+    fn next_deadline(&self) -> Option<Instant>;
+
+    fn run_timers(&mut self, now: Instant);
+
+    /// Whether [`transmit`](Self::transmit) or [`announce`](Self::announce) has anything to do.
+    fn has_output(&self) -> bool;
+
+    /// Commits frames to the ring, which the lane then flushes.
+    fn transmit(&mut self, port: &mut Port);
+
+    /// Tells watches and waiting threads what has happened.
+    fn announce(&mut self, port: &mut Port) -> Pending;
+
+    /// A thread is about to wait, so nothing should be held back for its reply.
+    fn before_wait(&mut self, now: Instant);
+
+    /// As [`Watched::examine`](crate::readiness::Watched::examine).
+    fn examine(&mut self, is_listener: bool, key: u32) -> Option<(&mut Watches, u32)>;
+}
+
+/// What a protocol still has to do.
+pub struct Pending {
+    pub(super) has_output: bool,
+    pub(super) deadline: Option<Instant>,
+}
+
+impl Pending {
+    #[inline(always)]
+    pub fn of(protocol: &impl Protocol) -> Self {
+        Self {
+            has_output: protocol.has_output(),
+            deadline: protocol.next_deadline(),
+        }
+    }
+}
+
+/// What the protocols of a lane share.
+pub struct Port {
+    pub ring: Box<dyn Ring>,
+    /// The time when the lane was last polled.
+    pub now: Instant,
+    pub waiting: Waiting,
+    /// Set while a capture runs.
+    pub tap: Option<Box<Tap>>,
+}
+
+impl Port {
+    /// Sends and announces a protocol's output now, rather than when the lane is unlocked.
+    pub fn flush(&mut self, protocol: &mut impl Protocol) {
+        protocol.transmit(self);
+        self.ring.flush();
+        protocol.announce(self);
+    }
+}
+
+/// For those who lock a lane only for its ring.
+impl Protocol for () {
+    fn receive(&mut self, _: Instant, _: Received) -> bool {
+        false
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    fn run_timers(&mut self, _: Instant) {}
+
+    fn has_output(&self) -> bool {
+        false
+    }
+
+    fn transmit(&mut self, _: &mut Port) {}
+
+    fn announce(&mut self, _: &mut Port) -> Pending {
+        Pending::of(self)
+    }
+
+    fn before_wait(&mut self, _: Instant) {}
+
+    fn examine(&mut self, _: bool, _: u32) -> Option<(&mut Watches, u32)> {
+        None
+    }
+}

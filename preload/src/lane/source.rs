@@ -1,0 +1,60 @@
+//! A lane as something to wait on.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Lane;
+use crate::readiness::{Collected, EpollSet, KernelFds, Role, Source, WaitCounts, Waiting};
+use crate::sys::Instant;
+
+impl Source for Lane {
+    fn poll(&self) -> Option<Instant> {
+        (!self.state.is_contended()).then(|| self.ring().lock().port().now)
+    }
+
+    fn start_waiting(&self) -> (Role, bool, Instant) {
+        let mut guard = self.ring().lock();
+        guard.state().before_wait();
+        let port = guard.port();
+        let pollers = &mut port.waiting.pollers;
+        (pollers.join(), pollers.is_crowded(port.now), port.now)
+    }
+
+    fn with_waiting(&self, action: &mut dyn FnMut(&mut Waiting)) {
+        action(&mut self.ring().lock_only().port().waiting);
+    }
+
+    fn arm(&self, fds: &mut KernelFds) -> Option<Duration> {
+        let mut guard = self.ring().lock_only();
+        guard.state().arm(fds);
+        guard.state().unannounced()
+    }
+
+    fn acknowledge(&self, events: i16) {
+        let mut guard = self.ring().lock();
+        // A packet socket has nothing to clear but its errors.
+        if events != libc::POLLIN || self.capabilities.steals {
+            guard.state().acknowledge();
+        }
+    }
+
+    fn collect(&self, set: &EpollSet, collected: &mut Collected) {
+        let mut guard = self.ring().lock();
+        let state = guard.state();
+        (state.port.waiting.ready).collect(set, &mut state.protocols, collected);
+    }
+
+    fn expose(&self, set: &EpollSet) {
+        let mut guard = self.ring().lock();
+        let state = guard.state();
+        state.port.waiting.ready.expose(set, &mut state.protocols);
+    }
+
+    fn heartbeat(&self) -> u32 {
+        self.heartbeat.load(Relaxed)
+    }
+
+    fn counts(&self) -> &WaitCounts {
+        &self.waits
+    }
+}

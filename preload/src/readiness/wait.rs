@@ -1,0 +1,134 @@
+//! Waiting: spin on the sources for a while, then sleep in the kernel.
+
+use std::time::Duration;
+
+use libc::pollfd;
+use smallvec::SmallVec;
+
+use super::polling::Polling;
+use super::source::count;
+use super::spin::Spinner;
+use super::{SourceSet, Sources};
+use crate::sys::outcome::{Outcome, Restart, Stop};
+use crate::sys::signals::WaitMask;
+use crate::sys::{self, cancel, thread};
+
+/// How often a spinning thread looks at the kernel's descriptors.
+const KERNEL_PERIOD: Duration = Duration::from_micros(20);
+
+pub type KernelFds = SmallVec<[pollfd; 8]>;
+
+/// What a call waits for.
+pub trait Condition {
+    type Found;
+
+    /// Checks once. If it finds nothing, any later change on a source must wake the thread. It may
+    /// skip the kernel's descriptors unless it is `thorough`.
+    fn check(&mut self, thorough: bool) -> Outcome<Option<Self::Found>>;
+
+    fn sources(&self) -> SourceSet;
+
+    /// Adds the kernel's descriptors that it also waits for.
+    fn kernel_fds(&self, fds: &mut KernelFds);
+
+    /// Whether the kernel is worth asking while spinning.
+    fn has_kernel_part(&self) -> bool;
+
+    /// How soon to check again, for a change that nothing announces.
+    fn recheck(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Called about once a millisecond during an endless spin.
+    fn keep_warm(&self) {}
+}
+
+/// How long a call waits, and what a signal does to it.
+#[derive(Clone, Copy)]
+pub struct Timeout {
+    pub duration: Option<Duration>,
+    pub restart: Restart,
+}
+
+impl Timeout {
+    /// For a socket call, which is never restarted if it has a timeout.
+    pub fn of_socket(duration: Option<Duration>) -> Self {
+        let restart = match duration {
+            None => Restart::IfAsked,
+            Some(_) => Restart::Never,
+        };
+        Self { duration, restart }
+    }
+}
+
+/// Checks, and then waits, as `poll` and its kin do.
+pub fn multiplex<C: Condition>(
+    sources: &Sources,
+    condition: &mut C,
+    duration: Option<Duration>,
+    mask: &mut WaitMask,
+) -> Outcome<Option<C::Found>> {
+    let found = condition.check(true)?;
+    if found.is_some() || (duration == Some(Duration::ZERO) && !mask.is_given()) {
+        return Ok(found);
+    }
+    mask.apply();
+    let restart = Restart::Never;
+    let outcome = until(sources, condition, Timeout { duration, restart });
+    if !matches!(outcome, Err(Stop::Interrupted(_))) {
+        mask.withdraw();
+    }
+    outcome
+}
+
+/// Waits for a condition whose last check found nothing. Gives `None` when the time is up.
+pub fn until<C: Condition>(
+    sources: &Sources,
+    condition: &mut C,
+    timeout: Timeout,
+) -> Outcome<Option<C::Found>> {
+    let thread = thread::current();
+    let mut polling = Polling::default();
+    let start = (polling.join(sources, condition.sources())).unwrap_or_else(sys::now);
+    let deadline = timeout.duration.map(|duration| start + duration);
+    let mut spinner = Spinner::new(start);
+    let (mut now, mut kernel_due) = (start, start + KERNEL_PERIOD);
+    let (mut thorough, mut has_slept) = (false, false);
+    loop {
+        if thread.waker.take_wake() | thorough {
+            if let Some(found) = condition.check(std::mem::take(&mut thorough))? {
+                if !has_slept && now > start {
+                    spinner.succeed();
+                    (polling.sources()).for_each(|source| count(&source.counts().spin_hits));
+                }
+                return Ok(Some(found));
+            }
+            polling.join(sources, condition.sources());
+        }
+        if thread.deferred.is_pending() || cancel::is_due() {
+            return Err(Stop::Interrupted(timeout.restart));
+        }
+        if deadline.is_some_and(|deadline| now >= deadline) {
+            return condition.check(true);
+        }
+        if !condition.sources().is_empty()
+            && spinner.goes_on(now, &mut polling, || condition.keep_warm())
+        {
+            if now >= kernel_due {
+                (kernel_due, thorough) = (now + KERNEL_PERIOD, condition.has_kernel_part());
+            }
+            thread.allow_pause();
+            now = polling.poll().unwrap_or_else(sys::now);
+        } else {
+            has_slept = true;
+            (polling.sources()).for_each(|source| count(&source.counts().sleeps));
+            let mut fds = KernelFds::new();
+            condition.kernel_fds(&mut fds);
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
+            let recheck = condition.recheck();
+            let limit = left.into_iter().chain(recheck).min();
+            thorough = cancel::shielded(|| polling.sleep(thread, fds, limit))? || recheck.is_some();
+            now = sys::now();
+        }
+    }
+}

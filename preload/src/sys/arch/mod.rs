@@ -1,0 +1,11 @@
+//! All of the library's assembly. It is for x86-64.
+
+mod stack;
+mod syscall;
+mod thread_local;
+mod trampolines;
+
+pub use stack::on_stack;
+pub use syscall::{interrupt_syscall, interruptible_syscall, signal_return, syscall};
+pub use thread_local::{set_thread_word, thread_word};
+pub(crate) use trampolines::{alias, program_entry, vfork, with_prelude};

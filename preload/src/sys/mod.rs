@@ -1,0 +1,37 @@
+//! What it takes to run inside someone else's program: a heap, stacks, locks, signals and a log.
+
+pub mod arch;
+pub mod biased;
+pub mod call;
+pub mod cancel;
+pub mod channel;
+pub mod heap;
+pub mod kernel;
+pub mod log;
+pub mod objects;
+pub mod outcome;
+pub mod pause;
+pub mod settings;
+pub mod signals;
+pub mod sync;
+pub mod thread;
+pub mod waker;
+
+use rustix::time::{ClockId, clock_gettime};
+pub use warmwire_stack::Instant;
+
+/// The monotonic clock.
+#[inline]
+pub fn now() -> Instant {
+    let time = clock_gettime(ClockId::Monotonic);
+    Instant::from_nanos(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
+}
+
+pub fn random_bytes<const N: usize>() -> rustix::io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    // The kernel never cuts a request of up to 256 bytes short.
+    rustix::io::retry_on_intr(|| {
+        rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
+    })?;
+    Ok(bytes)
+}

@@ -1,0 +1,71 @@
+//! What a TCP socket has in every state: its placeholder, its options and its epoll watches.
+
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::sync::LazyLock;
+
+use super::options::SocketOptions;
+use crate::descriptors::{File, Reuse};
+use crate::readiness::Watches;
+use crate::sys::sync::Arc;
+
+pub struct Attributes {
+    pub file: Arc<File>,
+    /// The placeholder is `AF_INET6`. Its connection may still be IPv4.
+    pub v6: bool,
+    /// The placeholder lacks the options that the socket inherited from its listener.
+    pub has_pending_options: bool,
+    pub watches: Watches,
+    /// `None` until an option is set.
+    pub options: Option<Arc<SocketOptions>>,
+    pub reuse: Reuse,
+}
+
+impl Attributes {
+    pub fn new(file: Arc<File>, v6: bool, reuse: Reuse) -> Self {
+        Self {
+            file,
+            v6,
+            has_pending_options: false,
+            watches: Watches::default(),
+            options: None,
+            reuse,
+        }
+    }
+
+    #[inline]
+    pub fn options(&self) -> &SocketOptions {
+        static DEFAULTS: LazyLock<SocketOptions> = LazyLock::new(SocketOptions::default);
+        self.options.as_deref().unwrap_or_else(|| &DEFAULTS)
+    }
+
+    pub fn options_mut(&mut self) -> &mut SocketOptions {
+        Arc::make_mut(self.options.get_or_insert_default())
+    }
+
+    /// Gives the placeholder the inherited options. Most accepted sockets never need them there.
+    pub fn apply_pending_options(&mut self) {
+        if std::mem::take(&mut self.has_pending_options) {
+            self.reuse = Reuse::Never;
+            let _ = self.file.with_fd(|fd| {
+                self.options().replay(fd);
+                Ok(())
+            });
+        }
+    }
+
+    /// Readies the placeholder for a change that a later socket must not find.
+    pub fn alter_placeholder(&mut self) {
+        self.apply_pending_options();
+        self.reuse = Reuse::Never;
+    }
+
+    /// An address as this socket's family shows it.
+    pub fn present(&self, address: SocketAddr, interface: u32) -> SocketAddr {
+        let (ip, scope) = match address.ip() {
+            IpAddr::V4(ip) if self.v6 => (ip.to_ipv6_mapped(), 0),
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => (ip, interface),
+            _ => return address,
+        };
+        SocketAddrV6::new(ip, address.port(), 0, scope).into()
+    }
+}

@@ -1,0 +1,70 @@
+//! What TCP does about the engine's news.
+
+use warmwire_host::network::Changes;
+
+use super::{Tcp, cache_warming, listener};
+use crate::descriptors::Reason;
+use crate::transport::Event;
+
+pub fn handle(tcp: &Tcp, event: Event) {
+    match event {
+        Event::Started(host) => _ = tcp.host.set(host),
+        Event::WarmCaches => cache_warming::run(tcp),
+        Event::Work(lane) => tcp.lane(lane.index).into_iter().for_each(|it| it.do_work()),
+        Event::Tick => listener::pass_on_unaccepted(tcp),
+        Event::Sweep => {
+            tcp.lanes().for_each(|lane| lane.sweep());
+            let closed = tcp.all_lanes().filter(|lane| lane.is_closed());
+            closed.for_each(|lane| lane.free_ports());
+            // A killed worker cannot signal the others, so poll for its locks.
+            listener::review(tcp);
+        }
+        Event::Signalled => listener::review(tcp),
+        Event::Network(changes) => follow_network(tcp, changes),
+        Event::ConfirmNeighbours => tcp.lanes().for_each(|lane| lane.update_paths(true)),
+        Event::Icmp(message) => {
+            for lane in tcp.lanes() {
+                let mut locked = lane.lock_for_service();
+                let (state, port) = locked.parts();
+                state.stack.handle_icmp(port.now, message);
+            }
+        }
+        Event::LaneClosed(lane, reason) => {
+            if let Some(lane) = tcp.lane(lane.index) {
+                lane.shut_down(reason);
+                listener::review(tcp);
+            }
+        }
+        Event::RingDropped(lane) => {
+            // A failed ring may have refused the rules of the connections that had to stay.
+            (tcp.lane(lane.index).into_iter()).for_each(|lane| lane.remove_flow_rules());
+        }
+        Event::Forking => listener::note_fork(tcp),
+        Event::Evacuate(reason) => {
+            for lane in tcp.all_lanes().filter(|lane| lane.host.can_hand_off()) {
+                lane.hand_off_flows(reason, |_| true);
+            }
+        }
+        Event::Retiring(reason) => listener::leave_all(tcp, reason),
+        Event::Ending => tcp.all_lanes().for_each(|lane| lane.close_connections()),
+    }
+}
+
+fn follow_network(tcp: &Tcp, changes: Changes) {
+    if changes.routes || changes.neighbours {
+        tcp.lanes().for_each(|lane| lane.update_paths(false));
+    }
+    if changes.routes {
+        // The kernel refuses a connection for which it has no address and route. Now it may have.
+        for lane in tcp.all_lanes().filter(|lane| lane.is_closed()) {
+            lane.hand_off_flows(Reason::RingFailed, |_| true);
+            lane.remove_flow_rules();
+        }
+    }
+    if changes.addresses {
+        tcp.lanes().for_each(|lane| lane.steer_or_log());
+    }
+    if changes.firewall || changes.links || changes.addresses {
+        listener::review(tcp);
+    }
+}

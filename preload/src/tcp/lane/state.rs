@@ -1,0 +1,356 @@
+//! TCP's state under a lane's lock, and how frames and events pass through it.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
+use warmwire_host::network::Route;
+use warmwire_ring::{Outgoing, Received};
+use warmwire_stack::{
+    Config, ConnectionId, Event, Flow, ListenerId, MacAddress, Offloads, Options, Readiness, Stack,
+    Verdict,
+};
+
+use super::accept_queues::AcceptQueues;
+use super::connections::{Connection, Connections};
+use super::hand_off::{self, SpareDescriptor};
+use super::paths::Paths;
+use super::port_pool::PortPool;
+use super::unmatched::Unmatched;
+use crate::descriptors::{Entry, Placeholders, Reason, Shortcut};
+use crate::lane::{Lane, Pending, Port, Protocol};
+use crate::readiness::{Change, READABLE, Target, Watches};
+use crate::sys::{Instant, heap};
+use crate::tcp::Tcp;
+use crate::tcp::attributes::Attributes;
+use crate::tcp::options::Linger;
+
+/// Connections for which memory is ready at the start.
+const PREALLOCATED: usize = 64;
+
+pub struct State {
+    pub stack: Stack,
+    pub connections: Connections,
+    pub queues: AcceptQueues,
+    pub lane: &'static Lane,
+    /// TCP's index among the transports, and among the lane's protocols.
+    transport: u8,
+    protocol: u8,
+    pub(super) placeholders: &'static Placeholders,
+    pub(super) paths: Paths,
+    pub(super) ports: PortPool,
+    pub(super) unmatched: Unmatched,
+    pub(super) spare: SpareDescriptor,
+    /// Connections that have a steering rule of their own.
+    pub(super) flow_rules: usize,
+}
+
+impl State {
+    pub(super) fn new(
+        lane: &'static Lane,
+        tcp: &Tcp,
+        protocol: u8,
+        secret: [u8; 32],
+        seed: [u8; 8],
+    ) -> Self {
+        let mut config = Config::new(lane.interface.mac, secret);
+        config.defaults = lane.host.defaults.stack;
+        config.offloads = Offloads {
+            checksum: lane.capabilities.checksum,
+            segmentation: lane.capabilities.segmentation,
+            gather: true,
+        };
+        let most = &mut config.defaults.max_receive_buffer;
+        *most = (*most).min(lane.capabilities.receive_burst);
+        let mut stack = Stack::new(config, crate::sys::now());
+        stack.reserve(PREALLOCATED);
+        stack.guard_memory(heap::has_room);
+        Self {
+            stack,
+            connections: Connections::new(lane.host.keeper.ledger(), PREALLOCATED),
+            queues: AcceptQueues::new(protocol),
+            lane,
+            transport: tcp.index,
+            protocol,
+            placeholders: tcp.placeholders,
+            paths: Paths::new(lane),
+            ports: PortPool::new(u64::from_ne_bytes(seed)),
+            unmatched: Unmatched::default(),
+            spare: SpareDescriptor::new(),
+            flow_rules: 0,
+        }
+    }
+
+    /// Starts a handshake from one of the pool's ports.
+    pub fn connect(
+        &mut self,
+        now: Instant,
+        route: &Route,
+        remote: SocketAddr,
+        options: &Options,
+    ) -> Result<ConnectionId, Reason> {
+        if self.ports.is_empty() || !self.has_address(route.source) {
+            return Err(Reason::Interface);
+        }
+        let path = self.paths.to(&mut self.lane.host.network.lock(), route);
+        self.ports.find(self.lane, |port| {
+            let local = SocketAddr::new(route.source, port);
+            let flow = Flow { local, remote };
+            match self.unmatched.is_kernels(&flow) {
+                true => Err(warmwire_stack::ConnectError::FlowInUse),
+                false => self.stack.connect(now, flow, path, options),
+            }
+        })
+    }
+
+    /// Whether the rules cover a local address.
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.paths.addresses.contains(&address)
+    }
+
+    /// Gives a connection of the stack to the program.
+    pub fn add(
+        &mut self,
+        port: &mut Port,
+        id: ConnectionId,
+        attributes: Attributes,
+        is_connecting: bool,
+    ) {
+        let began = is_connecting.then_some(port.now);
+        let key = self
+            .connections
+            .insert(Connection::new(id, attributes, began));
+        let shortcut = Shortcut::new(self.transport, self.lane.index, key);
+        // The SYN goes first: the rest is done while it travels.
+        port.flush(self);
+        (self.connections[key].attributes.file).publish(Entry::Connected(shortcut));
+        (self.connections).record(self.stack.flow(id), self.lane.interface.index);
+        let (target, events) = (self.target(key), self.poll(key));
+        (self.connections[key].attributes.watches).start(target, events, &mut port.waiting);
+    }
+
+    /// Takes a connection from the program, and wakes those who wait on it. The caller must end its
+    /// id, and change its file's entry before unlocking.
+    pub fn remove(&mut self, port: &mut Port, key: u32) -> Attributes {
+        let mut connection = self.connections.remove(key);
+        port.waiting.wakeups.take_from(&mut connection.waiters);
+        connection.attributes.watches.stop(&mut port.waiting);
+        connection.attributes
+    }
+
+    /// Like [`remove`](Self::remove), and ends the id as `close` does.
+    pub fn close(&mut self, port: &mut Port, key: u32) -> Attributes {
+        let id = self.connections[key].id;
+        let attributes = self.remove(port, key);
+        match attributes.options().linger {
+            Linger::Reset => self.stack.abort(port.now, id),
+            Linger::Off | Linger::Wait => self.stack.close(port.now, id),
+        }
+        attributes
+    }
+
+    /// Restores a connection into its placeholder. If that fails, it stays ours.
+    pub fn hand_off(&mut self, port: &mut Port, key: u32, reason: Reason) -> bool {
+        hand_off::connection(self, port, key, reason)
+    }
+
+    /// What `poll` says of a connection.
+    #[inline]
+    pub fn poll(&mut self, key: u32) -> u32 {
+        poll_bits(self.stack.readiness(self.connections[key].id))
+    }
+
+    /// Like [`poll`](Self::poll), and has the connection's next event wake the calling thread.
+    #[inline]
+    pub fn poll_and_wait(&mut self, key: u32) -> u32 {
+        self.connections[key].waiters.add_current();
+        self.poll(key)
+    }
+
+    pub fn change_watch(
+        &mut self,
+        port: &mut Port,
+        key: u32,
+        change: &Change,
+    ) -> rustix::io::Result<()> {
+        let now = (self.target(key), self.poll(key));
+        (self.connections[key].attributes.watches).change_on_source(change, now, &mut port.waiting)
+    }
+
+    /// The local ends of the connections that the program holds, ended ones included.
+    pub(super) fn local_ends(&self) -> impl Iterator<Item = SocketAddr> {
+        (self.connections.iter()).map(|connection| self.stack.flow(connection.id).local)
+    }
+
+    /// Whether a connection whose listener is gone still uses `address`, which may be a wildcard.
+    pub fn has_connection_without_listener(&self, address: SocketAddr) -> bool {
+        let ip = address.ip().to_canonical();
+        let covers =
+            |own: IpAddr| own == ip || (ip.is_unspecified() && own.is_ipv4() == ip.is_ipv4());
+        self.flow_rules > 0
+            && (self.local_ends()).any(|own| own.port() == address.port() && covers(own.ip()))
+    }
+
+    #[inline]
+    pub fn wake_connection(&mut self, port: &mut Port, id: ConnectionId, woken: Readiness) {
+        let Some(key) = self.connections.key_of(id) else {
+            return;
+        };
+        let target = self.target(key);
+        let connection = &mut self.connections[key];
+        port.waiting.wakeups.take_from(&mut connection.waiters);
+        (connection.attributes.watches).notify(target, poll_bits(woken), &mut port.waiting);
+        if connection.began.is_some() && self.stack.was_established(id) {
+            self.connections.note_established(key, port.now);
+        }
+    }
+
+    #[inline]
+    fn target(&self, key: u32) -> Target {
+        Target {
+            protocol: self.protocol,
+            is_listener: false,
+            key,
+        }
+    }
+
+    /// Answers a SYN, unless it is the kernel's to answer.
+    #[inline(never)]
+    fn open(
+        &mut self,
+        now: Instant,
+        frame: &[u8],
+        listener: ListenerId,
+        flow: Flow,
+        mac: MacAddress,
+    ) {
+        let host = self.lane.host;
+        host.catch_up();
+        // Passed on, it would come from loopback and evade the new rules. Its repeat will not.
+        if host.is_filtered(flow.local.is_ipv6()) {
+            return;
+        }
+        let is_ours = self.has_address(flow.local.ip())
+            && !self.unmatched.is_kernels(&flow)
+            && !heap::is_short();
+        let queue = (self.queues.taking(listener, flow.remote.port())).filter(|_| is_ours);
+        match queue.and_then(|queue| self.paths.back(&flow, mac, queue.is_bound)) {
+            Some(path) => self.stack.handle_opening(now, frame, path),
+            None => self.unmatched.pass_on(self.lane, flow, frame),
+        }
+    }
+
+    #[inline(never)]
+    fn announce_clients(&mut self, port: &mut Port, listener: ListenerId) {
+        let (ledger, interface) = (&mut self.connections.ledger, self.lane.interface.index);
+        if (self.queues).announce(
+            listener,
+            &self.stack,
+            (ledger, interface),
+            &mut port.waiting,
+        ) {
+            self.lane.needs_ticks.store(true, Relaxed);
+        }
+    }
+
+    /// Commits a frame whose payload still lies in the send buffer.
+    #[inline(never)]
+    fn commit_long(&mut self, port: &mut Port, frame: Outgoing) {
+        let payload: SmallVec<[&[u8]; 20]> =
+            self.stack.take_payload().into_iter().flatten().collect();
+        if let Some(tap) = &port.tap
+            && let Some(room) = port.ring.reserve()
+        {
+            frame.fill(room, &payload);
+            tap.sent(room, frame.len);
+        }
+        port.ring.commit_gathered(frame, &payload);
+    }
+}
+
+impl Protocol for State {
+    fn receive(&mut self, now: Instant, received: Received) -> bool {
+        let frame = received.frame;
+        match (self.stack).handle_frame(now, frame, received.checksum_verified) {
+            Verdict::Taken => {}
+            Verdict::Malformed(_) => return false,
+            Verdict::Foreign(flow) => self.unmatched.pass_on(self.lane, flow, frame),
+            Verdict::Opening {
+                listener,
+                flow,
+                source_mac,
+            } => self.open(now, frame, listener, flow, source_mac),
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn next_deadline(&self) -> Option<Instant> {
+        self.stack.next_deadline()
+    }
+
+    fn run_timers(&mut self, now: Instant) {
+        self.stack.handle_timers(now);
+    }
+
+    #[inline(always)]
+    fn has_output(&self) -> bool {
+        self.stack.wants_transmit() || self.stack.may_have_events()
+    }
+
+    fn transmit(&mut self, port: &mut Port) {
+        while self.stack.wants_transmit()
+            && let Some(room) = port.ring.reserve()
+            && let Some(frame) = self.stack.poll_transmit(port.now, room)
+        {
+            let frame = Outgoing {
+                len: frame.len,
+                tcp_offset: frame.tcp_offset,
+                header_len: frame.header_len,
+                segment_size: frame.segment_size,
+            };
+            if frame.segment_size.is_some() {
+                self.commit_long(port, frame);
+                continue;
+            }
+            if let Some(tap) = &port.tap {
+                tap.sent(room, frame.len);
+            }
+            port.ring.commit(frame);
+        }
+    }
+
+    fn announce(&mut self, port: &mut Port) -> Pending {
+        while let Some(event) = self.stack.poll_event() {
+            match event {
+                Event::Ready { id, woken } => self.wake_connection(port, id, woken),
+                Event::Acceptable(listener) => self.announce_clients(port, listener),
+                Event::Released(flow) => self.connections.release(&flow),
+            }
+        }
+        Pending::of(self)
+    }
+
+    fn before_wait(&mut self, now: Instant) {
+        self.stack.release_acks(now);
+    }
+
+    #[inline]
+    fn examine(&mut self, is_listener: bool, key: u32) -> Option<(&mut Watches, u32)> {
+        if is_listener {
+            let queue = self.queues.get(key)?;
+            let has_clients = self.stack.acceptable(queue.listener) > 0;
+            return Some((&mut queue.watches, if has_clients { READABLE } else { 0 }));
+        }
+        let connection = self.connections.get(key)?;
+        let events = poll_bits(self.stack.readiness(connection.id));
+        Some((&mut connection.attributes.watches, events))
+    }
+}
+
+/// The bits of `poll` and `epoll`, with `POLLRDNORM` and `POLLWRNORM`.
+#[inline]
+fn poll_bits(readiness: Readiness) -> u32 {
+    let bits = readiness.bits();
+    bits | (bits & (libc::POLLIN | libc::POLLOUT) as u32) << 6
+}

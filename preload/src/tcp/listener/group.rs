@@ -1,0 +1,245 @@
+//! This process's part in serving one listening address.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use warmwire_stack::ListenAddress;
+
+use super::share::Share;
+use super::{Registry, overflow, queues};
+use crate::descriptors::Reason;
+use crate::lane::{Host, Topic};
+use crate::sys::sync::Mutex;
+use crate::sys::{self, kernel};
+use crate::tcp::Tcp;
+use crate::tcp::attributes::Attributes;
+use crate::tcp::lane::{Slices, TcpLane};
+
+/// How long a closing member waits for handshakes under way.
+const HANDSHAKES: Duration = Duration::from_millis(200);
+
+pub struct Group {
+    pub key: u32,
+    pub address: ListenAddress,
+    pub device: Option<u32>,
+    pub share: Share,
+    /// It takes a share of the clients, or would if there were one.
+    pub is_member: AtomicBool,
+    /// The program has accepted or waited. A master that only forks workers never does.
+    pub is_used: AtomicBool,
+    /// When the program last accepted, and when the kernel's queue is next looked at first.
+    pub accepted_at: AtomicU64,
+    pub kernel_due: AtomicU64,
+    /// Changed only with the registry locked, or once the group has left it.
+    membership: Mutex<Membership>,
+}
+
+#[derive(Default)]
+struct Membership {
+    /// The service thread watches the share's descriptors.
+    is_watched: bool,
+    slot: Option<u32>,
+    slices: Slices,
+    has_siblings: bool,
+    /// Why it takes no clients.
+    obstacle: Option<Reason>,
+}
+
+impl Group {
+    pub fn new(
+        key: u32,
+        address: ListenAddress,
+        device: Option<u32>,
+        reuses_port: bool,
+    ) -> io::Result<Group> {
+        let share = match reuses_port {
+            true => Share::find(&address, device)?,
+            false => Share::new()?,
+        };
+        Ok(Self::with_share(key, address, device, share))
+    }
+
+    /// The group in a forked child, which is not yet a member. Adds the descriptors that it needs.
+    pub fn inherit(&self, descriptors: &mut Vec<RawFd>) -> Group {
+        Self::with_share(
+            self.key,
+            self.address,
+            self.device,
+            self.share.inherit(descriptors),
+        )
+    }
+
+    fn with_share(key: u32, address: ListenAddress, device: Option<u32>, share: Share) -> Self {
+        Group {
+            key,
+            address,
+            device,
+            share,
+            is_member: AtomicBool::new(false),
+            is_used: AtomicBool::new(false),
+            accepted_at: AtomicU64::new(0),
+            kernel_due: AtomicU64::new(0),
+            membership: Mutex::default(),
+        }
+    }
+
+    pub fn overlaps(&self, other: &ListenAddress, device: Option<u32>) -> bool {
+        let own = &self.address;
+        own.port == other.port
+            && ((own.ipv4 && other.ipv4) || (own.ipv6 && other.ipv6))
+            && (own.address.zip(other.address)).is_none_or(|(own, other)| own == other)
+            && (self.device.zip(device)).is_none_or(|(own, other)| own == other)
+    }
+
+    /// Whether any process listens on an address that overlaps ours without being the same, as
+    /// `SO_REUSEPORT` allows. Only the kernel then knows whose a client is.
+    fn has_overlap(&self, host: &Host) -> bool {
+        let is_overlap = |(address, device): &(ListenAddress, Option<u32>)| {
+            self.overlaps(address, *device) && (*address, *device) != (self.address, self.device)
+        };
+        self.share.reuses_port()
+            && (host.diag.lock().listeners(self.address.port))
+                .is_ok_and(|listeners| listeners.iter().any(is_overlap))
+    }
+
+    /// Why new clients go to the kernel, if they do.
+    pub fn obstacle(&self) -> Option<Reason> {
+        self.membership.lock().obstacle
+    }
+
+    pub fn has_siblings(&self) -> bool {
+        self.membership.lock().has_siblings
+    }
+
+    /// Takes a share of the clients, if the process still offloads new sockets.
+    pub fn join(&self, tcp: &Tcp, registry: &mut Registry) {
+        if tcp.open_host().is_some() {
+            self.is_member.store(true, Relaxed);
+            self.accepted_at.store(sys::now().as_nanos(), Relaxed);
+            self.reconcile(tcp, registry);
+        }
+    }
+
+    /// Runs `action`, which frees our record locks. If a sibling could take them, we first give up
+    /// our share.
+    pub fn while_unlocked(&self, tcp: &Tcp, registry: &mut Registry, action: &mut dyn FnMut()) {
+        let leaves = self.share.is_shared() && self.is_member.swap(false, Relaxed);
+        if leaves {
+            self.reconcile(tcp, registry);
+        }
+        action();
+        let membership = self.membership.lock();
+        self.share.retake(membership.slot, membership.slices);
+        drop(membership);
+        if leaves {
+            self.is_member.store(true, Relaxed);
+            self.reconcile(tcp, registry);
+        }
+    }
+
+    pub fn withdraw(&self, tcp: &Tcp, registry: &mut Registry, reason: Reason) {
+        self.share.withdraw();
+        self.set_obstacle(&mut self.membership.lock(), Some(reason));
+        self.reconcile(tcp, registry);
+    }
+
+    /// Brings this process's slot, slices, queues and rules in line with everyone else's.
+    pub fn reconcile(&self, tcp: &Tcp, registry: &mut Registry) {
+        let Some(host) = tcp.host() else {
+            return;
+        };
+        let mut own = self.membership.lock();
+        if !std::mem::replace(&mut own.is_watched, true) {
+            (self.share.watched()).for_each(|fd| host.service.watch(fd, Topic::Transport));
+        }
+        overflow::evacuate(self, tcp, registry);
+        let others = self.share.other_slots();
+        own.has_siblings = others != 0;
+        if own.has_siblings && !self.is_used.load(Relaxed) {
+            self.is_member.store(false, Relaxed);
+        }
+        let obstacle = self.find_obstacle(host, own.obstacle);
+        self.set_obstacle(&mut own, obstacle);
+        let takes_clients = self.is_member.load(Relaxed) && obstacle.is_none();
+        own.slot = self.share.keep_slot(own.slot, takes_clients);
+        let due = own.slot.map_or(Slices(0), |slot| {
+            let others = others & !(1 << slot);
+            let rank = (others & ((1 << slot) - 1)).count_ones();
+            Slices::part(rank, others.count_ones() + 1)
+        });
+        if let Err(error) = self.take_slices(tcp, registry, &mut own, due) {
+            tracing::warn!("port {} stays on the kernel: {error}", self.address.port);
+            own.obstacle = Some(Reason::Steering);
+            // Connections that wait to be accepted may have lost their rule.
+            if let Some((_, listener)) = registry.members(self.key).next() {
+                (tcp.lanes()).for_each(|lane| overflow::pass_all(self, lane, &listener.attributes));
+            }
+            let _ = queues::spread(self, tcp, registry, Slices(0));
+            self.share.release(std::mem::take(&mut own.slices));
+            own.slot = self.share.keep_slot(own.slot, false);
+        }
+    }
+
+    fn find_obstacle(&self, host: &Host, known: Option<Reason>) -> Option<Reason> {
+        let is_filtered = (self.address.ipv4 && host.is_filtered(false))
+            || (self.address.ipv6 && host.is_filtered(true));
+        match known {
+            Some(Reason::Steering) => known,
+            _ if self.share.is_withdrawn() => known
+                .filter(|&known| known != Reason::Firewall)
+                .or(Some(Reason::Passed)),
+            _ if is_filtered => Some(Reason::Firewall),
+            _ => self.has_overlap(host).then_some(Reason::Overlap),
+        }
+    }
+
+    fn set_obstacle(&self, own: &mut Membership, obstacle: Option<Reason>) {
+        if let (None, Some(reason)) = (std::mem::replace(&mut own.obstacle, obstacle), obstacle) {
+            reason.log(format_args!("the listener on port {}", self.address.port));
+        }
+    }
+
+    /// A slice is steered only while it is locked, so no two processes ever answer one client.
+    fn take_slices(
+        &self,
+        tcp: &Tcp,
+        registry: &mut Registry,
+        own: &mut Membership,
+        due: Slices,
+    ) -> io::Result<()> {
+        let kept = Slices(own.slices.0 & due.0);
+        if kept != own.slices {
+            queues::spread(self, tcp, registry, kept)?;
+            self.share.release(Slices(own.slices.0 & !kept.0));
+        }
+        own.slices = Slices(kept.0 | self.share.acquire(Slices(due.0 & !kept.0)).0);
+        queues::spread(self, tcp, registry, own.slices)
+    }
+
+    /// Ends this process's part, once its last listener has left the registry.
+    pub fn close(&self, tcp: &Tcp, listener: &Attributes) {
+        let mut own = self.membership.lock();
+        own.slot = self.share.keep_slot(own.slot, false);
+        let has_queue = |lane: &&TcpLane| lane.lock_for_service().listener(self.key).is_some();
+        let lanes: Vec<&TcpLane> = tcp.all_lanes().filter(has_queue).collect();
+        if self.share.is_shared() {
+            for lane in &lanes {
+                (lane.lock_for_service().queues.get(self.key)).map(|queue| queue.want(Slices(0)));
+            }
+            let deadline = sys::now() + HANDSHAKES;
+            while lanes.iter().any(|lane| self.has_handshakes(lane)) && sys::now() < deadline {
+                kernel::sleep(Duration::from_micros(200));
+            }
+            (lanes.iter()).for_each(|lane| overflow::pass_all(self, lane, listener));
+        }
+        lanes.iter().for_each(|lane| queues::close(self, lane));
+        self.share.release(std::mem::take(&mut own.slices));
+    }
+
+    fn has_handshakes(&self, lane: &TcpLane) -> bool {
+        let state = lane.lock_for_service();
+        (state.listener(self.key)).is_some_and(|listener| state.stack.half_open(listener) > 0)
+    }
+}

@@ -1,0 +1,195 @@
+//! Sends each call on a TCP socket to the code for it.
+
+use std::any::Any;
+use std::ffi::{c_int, c_ulong};
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rustix::io::{Errno, Result as IoResult};
+use rustix::net::SocketFlags;
+use smallvec::SmallVec;
+use warmwire_host::stats;
+
+use super::{Stage, TcpSocket, connect, query, set_option, transfer};
+use crate::descriptors::{Entry, File, Reason};
+use crate::readiness::{Change, EpollSet, READABLE, SourceSet};
+use crate::sys::outcome::{Outcome, Stop};
+use crate::sys::sync::Arc;
+use crate::tcp::Tcp;
+use crate::transport::{
+    Accepted, Blocked, Inheritance, Polled, Receiving, Sending, SetOption, Socket, Timestamps,
+};
+
+impl Socket for TcpSocket {
+    fn file(&self) -> &Arc<File> {
+        &self.file
+    }
+
+    fn bind(&self, address: Option<SocketAddr>) -> Outcome<()> {
+        connect::bind(self, address)
+    }
+
+    fn connect(&self, peer: Option<SocketAddr>) -> Outcome<bool> {
+        connect::start(self, peer)
+    }
+
+    fn finish_connect(&self) -> Outcome<Option<Blocked>> {
+        connect::finish(self)
+    }
+
+    fn listen(&self, backlog: c_int) -> Outcome<()> {
+        connect::listen(self, backlog)
+    }
+
+    fn is_listener(&self) -> bool {
+        self.listener.get().is_some()
+    }
+
+    fn accept(&self, flags: SocketFlags, thorough: bool) -> Outcome<Result<Accepted, Blocked>> {
+        self.listening()?
+            .acceptor()
+            .accept(self.tcp, flags, thorough)
+    }
+
+    fn send(&self, request: &mut Sending) -> Outcome<Option<Blocked>> {
+        transfer::send(self, request)
+    }
+
+    fn receive(&self, request: &mut Receiving) -> Outcome<Option<Blocked>> {
+        transfer::receive(self, request)
+    }
+
+    fn send_room(&self) -> Outcome<usize> {
+        (self.connected()).map(|connected| connected.locked.stack.send_room(connected.id))
+    }
+
+    fn send_from(
+        &self,
+        buffer: &mut [u8],
+        more: bool,
+        source: &mut dyn FnMut(&mut [u8]) -> IoResult<usize>,
+    ) -> Outcome<Result<usize, Blocked>> {
+        transfer::send_from(self.connected()?, buffer, more, source)
+    }
+
+    fn receive_into(
+        &self,
+        buffer: &mut [u8],
+        sink: &mut dyn FnMut(&[u8]) -> IoResult<usize>,
+    ) -> Outcome<Result<usize, Blocked>> {
+        transfer::receive_into(self.connected()?, buffer, sink)
+    }
+
+    fn shutdown(&self, how: Shutdown) -> Outcome<()> {
+        match self.stage()? {
+            Stage::Connected(mut connected) => {
+                let (state, port) = connected.locked.parts();
+                return (state.stack.shutdown(port.now, connected.id, how)).map_err(transfer::stop);
+            }
+            // It ends the listening for every holder.
+            Stage::Listening(listening) if how != Shutdown::Write => listening.dissolve(),
+            Stage::Listening(_) => {}
+            // It fails, but the kernel remembers it.
+            Stage::Unconnected(fresh) => fresh.hand_off(Reason::Call),
+        }
+        Err(Stop::Kernel)
+    }
+
+    fn local_address(&self) -> Outcome<SocketAddr> {
+        query::local_address(self)
+    }
+
+    fn peer_address(&self) -> Outcome<SocketAddr> {
+        query::peer_address(self.connected()?)
+    }
+
+    fn option(&self, level: c_int, name: c_int) -> Outcome<SmallVec<[u8; 16]>> {
+        query::option(self, level, name)
+    }
+
+    fn set_option(&self, request: &SetOption) -> Outcome<()> {
+        set_option::set(self, request)
+    }
+
+    fn queue_length(&self, request: c_ulong) -> Outcome<c_int> {
+        query::queue_length(&self.connected()?, request)
+    }
+
+    fn arrival(&self) -> Option<(Timestamps, Duration)> {
+        query::arrival(self.connected().ok()?)
+    }
+
+    fn has_pending_error(&self) -> bool {
+        self.connected().is_ok_and(|it| {
+            it.locked.stack.has_failure(it.id) && it.locked.stack.queued(it.id).unread == 0
+        })
+    }
+
+    fn poll(&self, wanted: u32) -> Outcome<Polled> {
+        match self.stage()? {
+            Stage::Connected(mut connected) => Ok(Polled {
+                events: connected.locked.poll_and_wait(connected.key),
+                sources: SourceSet::of(connected.locked.lane.index),
+                ..Polled::default()
+            }),
+            Stage::Listening(listening) if wanted & READABLE != 0 => {
+                Ok(listening.acceptor().poll(self.tcp))
+            }
+            Stage::Listening(_) | Stage::Unconnected(_) => Err(Stop::Kernel),
+        }
+    }
+
+    fn change_watch(&self, change: &Change) -> Outcome<()> {
+        match self.stage()? {
+            Stage::Connected(mut connected) => {
+                let (state, port) = connected.locked.parts();
+                state.change_watch(port, connected.key, change)?;
+                connected.locked.tidy_ready_lists();
+                Ok::<(), Errno>(())
+            }
+            Stage::Listening(listening) => listening.change_watch(change),
+            Stage::Unconnected(mut fresh) => {
+                (fresh.get().attributes.watches).change_in_kernel(change, &self.file)
+            }
+        }
+        .map_err(Stop::Error)
+    }
+
+    fn note_altered(&self) {
+        if let Ok(mut stage) = self.stage() {
+            stage.attributes().alter_placeholder();
+        }
+    }
+
+    fn hand_off(&self, reason: Reason) -> bool {
+        self.leave(reason)
+    }
+
+    fn inherit(&self, child: &mut Inheritance) -> Option<Arc<dyn Socket>> {
+        let transport: &'static dyn Any = child.transports[usize::from(self.tcp.index)];
+        let (listening, tcp) = (self.listening().ok()?, transport.downcast_ref::<Tcp>()?);
+        let socket = TcpSocket::new(tcp, Arc::new(self.file.inherit()));
+        let _ = (socket.listener).set(listening.inherit(tcp, &socket.file, child));
+        Some(socket)
+    }
+
+    fn resume_watch(&self, set: &EpollSet) {
+        if let Ok(listening) = self.listening() {
+            listening.resume_watch(set);
+        }
+    }
+
+    fn is_watched_by(&self, set: &EpollSet) -> bool {
+        (self.stage()).is_ok_and(|mut it| it.attributes().watches.iter().any(|it| it.is_in(set)))
+    }
+
+    fn describe(&self, fd: RawFd) -> Option<stats::Socket> {
+        query::describe(self, fd)
+    }
+
+    fn is_offloaded(&self) -> bool {
+        matches!(self.file.entry(), Entry::Connected(_))
+            || (self.listening()).is_ok_and(|listening| listening.obstacle().is_none())
+    }
+}

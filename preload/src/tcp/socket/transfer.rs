@@ -1,0 +1,210 @@
+//! Sending and receiving on a connection.
+
+use std::ffi::c_int;
+use std::io::{IoSlice, IoSliceMut};
+use std::time::Duration;
+
+use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB};
+use rustix::io::{Errno, Result as IoResult};
+use warmwire_stack::{Failure, IoError, ReadMode, Readiness, Stack};
+
+use super::{Connected, TcpSocket};
+use crate::descriptors::Reason;
+use crate::readiness::SourceSet;
+use crate::sys::outcome::{Outcome, Stop};
+use crate::tcp::lane::Locked;
+use crate::transport::{Blocked, Receiving, Sending};
+
+pub fn errno(failure: Failure) -> Errno {
+    Errno::from_raw_os_error(failure.errno())
+}
+
+pub fn stop(error: IoError) -> Stop {
+    Stop::Error(match error {
+        IoError::WouldBlock => Errno::AGAIN,
+        IoError::Failed(failure) => errno(failure),
+        IoError::NotConnected => Errno::NOTCONN,
+    })
+}
+
+/// Has the connection's next event wake the calling thread.
+pub(super) fn block(connected: &mut Connected, timeout: Option<Duration>) -> Blocked {
+    connected.connection().waiters.add_current();
+    Blocked {
+        sources: SourceSet::of(connected.locked.lane.index),
+        timeout,
+        overflow: None,
+    }
+}
+
+fn block_sender(connected: &mut Connected) -> Blocked {
+    let timeout = connected.attributes().options().send_timeout;
+    block(connected, timeout)
+}
+
+fn block_receiver(connected: &mut Connected) -> Blocked {
+    let timeout = connected.attributes().options().receive_timeout;
+    block(connected, timeout)
+}
+
+/// The fast path: everything fits in the send buffer.
+#[inline(always)]
+pub fn try_send(
+    locked: &mut Locked,
+    key: u32,
+    buffers: &[IoSlice],
+    flags: c_int,
+) -> Option<Outcome<usize>> {
+    let (id, more) = (locked.connections[key].id, flags & MSG_MORE != 0);
+    match buffers {
+        _ if flags & (MSG_OOB | MSG_FASTOPEN) != 0 => None,
+        [buffer] => (locked.stack.send_whole(id, buffer, more)).then_some(Ok(buffer.len())),
+        _ => try_send_vector(locked, key, buffers, more),
+    }
+}
+
+/// A non-blocking call is over with whatever it could send.
+#[inline(never)]
+fn try_send_vector(
+    locked: &mut Locked,
+    key: u32,
+    buffers: &[IoSlice],
+    more: bool,
+) -> Option<Outcome<usize>> {
+    let (state, port) = locked.parts();
+    let connection = &state.connections[key];
+    if !connection.attributes.file.is_nonblocking() || state.stack.send_room(connection.id) == 0 {
+        return None;
+    }
+    Some((state.stack.send(port.now, connection.id, buffers, more)).map_err(stop))
+}
+
+/// The fast path: bytes wait, or the call is not to wait for them.
+#[inline(always)]
+pub fn try_receive(
+    locked: &mut Locked,
+    key: u32,
+    buffers: &mut [IoSliceMut],
+    flags: c_int,
+) -> Option<Outcome<usize>> {
+    let (state, port) = locked.parts();
+    let connection = &state.connections[key];
+    let options = connection.attributes.options.as_ref();
+    if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) != 0
+        || options.is_some_and(|options| options.stack.receive_low_water > 1)
+    {
+        return None;
+    }
+    let may_wait = || flags & MSG_DONTWAIT == 0 && !connection.attributes.file.is_nonblocking();
+    match (state.stack).receive(port.now, connection.id, buffers, ReadMode::Consume) {
+        Ok(count @ 1..) => Some(Ok(count)),
+        Ok(0) => None,
+        Err(IoError::WouldBlock) if may_wait() => None,
+        Err(error) => Some(Err(stop(error))),
+    }
+}
+
+pub fn send(socket: &TcpSocket, request: &mut Sending) -> Outcome<Option<Blocked>> {
+    if request.flags & (MSG_OOB | MSG_FASTOPEN) != 0 {
+        return socket.leave_for_call(Reason::Call);
+    }
+    let mut connected = socket.connected()?;
+    let (id, more) = (connected.id, request.flags & MSG_MORE != 0);
+    let (state, port) = connected.locked.parts();
+    // A call that has bytes to report leaves the error to the next one.
+    while request.sent == 0 || !state.stack.has_failure(id) {
+        match state.stack.send(port.now, id, request.buffers, more) {
+            Ok(count) if request.advance(count) => break,
+            Ok(1..) => {}
+            Ok(0) | Err(IoError::WouldBlock) => return Ok(Some(block_sender(&mut connected))),
+            Err(error) => return Err(stop(error)),
+        }
+    }
+    Ok(None)
+}
+
+pub fn receive(socket: &TcpSocket, request: &mut Receiving) -> Outcome<Option<Blocked>> {
+    let mut connected = socket.connected()?;
+    if request.flags & MSG_ERRQUEUE != 0 {
+        return Err(Errno::AGAIN.into());
+    }
+    if request.flags & MSG_OOB != 0 {
+        drop(connected);
+        return socket.leave_for_call(Reason::Urgent);
+    }
+    request.low_water = connected.attributes().options().stack.receive_low_water;
+    let is_over = receive_some(&mut connected, request)?;
+    Ok((!is_over).then(|| block_receiver(&mut connected)))
+}
+
+/// True when the call is over.
+fn receive_some(connected: &mut Connected, request: &mut Receiving) -> Outcome<bool> {
+    let (state, port) = connected.locked.parts();
+    let (stack, id) = (&mut state.stack, connected.id);
+    let has_ended = |stack: &mut Stack| {
+        (stack.readiness(id)).intersects(Readiness::READ_CLOSED | Readiness::ERROR)
+    };
+    // A call that has bytes to report leaves the error to the next one.
+    if (request.received > 0 || request.len == 0)
+        && stack.queued(id).unread == 0
+        && (request.len > 0 || !stack.has_failure(id))
+    {
+        return Ok(has_ended(stack));
+    }
+    let mode = match request.peeks() {
+        true => ReadMode::Peek,
+        false => ReadMode::Consume,
+    };
+    let outcome = match request.discards() {
+        true => stack.discard(port.now, id, request.room(), mode),
+        false => stack.receive(port.now, id, request.buffers, mode),
+    };
+    match outcome {
+        Ok(count) => Ok(count == 0 || request.advance(count) || has_ended(stack)),
+        Err(IoError::WouldBlock) => Ok(false),
+        Err(error) => Err(stop(error)),
+    }
+}
+
+pub(super) fn send_from(
+    mut connected: Connected,
+    buffer: &mut [u8],
+    more: bool,
+    source: &mut dyn FnMut(&mut [u8]) -> IoResult<usize>,
+) -> Outcome<Result<usize, Blocked>> {
+    let (state, port) = connected.locked.parts();
+    let (stack, id) = (&mut state.stack, connected.id);
+    match stack.send(port.now, id, &[], true) {
+        Ok(_) | Err(IoError::WouldBlock) => {}
+        Err(error) => return Err(stop(error)),
+    }
+    let len = buffer.len().min(stack.send_room(id));
+    if len == 0 {
+        return match stack.readiness(id).contains(Readiness::WRITABLE) {
+            // The stack is out of memory.
+            true => Err(Errno::OPNOTSUPP.into()),
+            false => Ok(Err(block_sender(&mut connected))),
+        };
+    }
+    let len = source(&mut buffer[..len])?;
+    let sent = stack.send(port.now, id, &[IoSlice::new(&buffer[..len])], more);
+    Ok(Ok(sent.map_err(stop)?))
+}
+
+pub(super) fn receive_into(
+    mut connected: Connected,
+    buffer: &mut [u8],
+    sink: &mut dyn FnMut(&[u8]) -> IoResult<usize>,
+) -> Outcome<Result<usize, Blocked>> {
+    let (state, port) = connected.locked.parts();
+    let (stack, id) = (&mut state.stack, connected.id);
+    match stack.receive(port.now, id, &mut [IoSliceMut::new(buffer)], ReadMode::Peek) {
+        Ok(0) => Ok(Ok(0)),
+        Ok(count) => {
+            let taken = stack.discard(port.now, id, sink(&buffer[..count])?, ReadMode::Consume);
+            Ok(Ok(taken.map_err(stop)?))
+        }
+        Err(IoError::WouldBlock) => Ok(Err(block_receiver(&mut connected))),
+        Err(error) => Err(stop(error)),
+    }
+}

@@ -1,0 +1,96 @@
+//! What every transport does with sockets that the kernel carries.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use rustix::io::Result;
+use rustix::net::addr::SocketAddrStorage;
+use rustix::net::{SocketAddrAny, SocketFlags};
+use warmwire_host::stats::{Carrier, Socket};
+
+use crate::descriptors::File;
+use crate::sys::{kernel, thread};
+
+// The values of `tcpi_state`.
+const TCP_CLOSE: u8 = 7;
+const TCP_LISTEN: u8 = 10;
+
+// Offsets in `struct tcp_info`. A listener has its queue's length and limit in the first two.
+const UNACKED: usize = 24;
+const SACKED: usize = 28;
+const RTT: usize = 68;
+const TOTAL_RETRANS: usize = 100;
+
+/// Accepts from a kernel listener that has just polled as readable. If another process is quicker,
+/// a blocking listener sleeps until its next client or a signal. The caller holds no lock.
+pub fn accept_from_kernel(listener: &File, flags: SocketFlags) -> Result<(OwnedFd, SocketAddr)> {
+    if listener.is_nonblocking() {
+        return listener.with_fd(|fd| accept(fd, flags));
+    }
+    let copy = listener.duplicate()?;
+    let fd = copy.as_raw_fd();
+    thread::current().idle(|| accept(fd, flags))
+}
+
+fn accept(listener: RawFd, flags: SocketFlags) -> Result<(OwnedFd, SocketAddr)> {
+    let mut name = std::mem::MaybeUninit::<SocketAddrStorage>::zeroed();
+    let mut len = size_of::<SocketAddrStorage>() as u32;
+    let (name_at, len_at) = (name.as_mut_ptr() as usize, &raw mut len as usize);
+    let arguments = [
+        listener as usize,
+        name_at,
+        len_at,
+        flags.bits() as usize,
+        0,
+        0,
+    ];
+    // SAFETY: the kernel writes at most `len` bytes of an address, and gives a new descriptor.
+    let (socket, name) = unsafe {
+        let fd = (thread::current().deferred).syscall(libc::SYS_accept4, arguments)?;
+        (
+            OwnedFd::from_raw_fd(fd as RawFd),
+            SocketAddrAny::new(name, len),
+        )
+    };
+    Ok((
+        socket,
+        (name.try_into()).unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()),
+    ))
+}
+
+/// A kernel TCP socket as `warmwire stat` shows it. The program may close `fd` meanwhile, so this
+/// makes only calls that change nothing.
+pub fn describe_kernel_socket(fd: RawFd, carrier: Carrier) -> Option<Socket> {
+    let mut info = [0; TOTAL_RETRANS + 4];
+    kernel::get_option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info).ok()?;
+    let field =
+        |at: usize| u32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);
+    let (socket, state) = (kernel::borrow(fd), info[0]);
+    let (receive_queue, send_queue) = match state {
+        TCP_LISTEN => (field(UNACKED).into(), field(SACKED).into()),
+        _ => (
+            rustix::io::ioctl_fionread(socket).unwrap_or(0),
+            kernel::output_queue(fd).unwrap_or(0).into(),
+        ),
+    };
+    let is_connection = state != TCP_LISTEN && state != TCP_CLOSE;
+    let plain = |name| {
+        SocketAddr::try_from(name)
+            .ok()
+            .filter(|address| address.port() != 0)
+    };
+    Some(Socket {
+        fd,
+        carrier,
+        state,
+        local: rustix::net::getsockname(socket).ok().and_then(plain),
+        remote: rustix::net::getpeername(socket)
+            .ok()
+            .flatten()
+            .and_then(plain),
+        receive_queue,
+        send_queue,
+        rtt_us: is_connection.then(|| field(RTT)),
+        retransmits: is_connection.then(|| field(TOTAL_RETRANS)),
+    })
+}

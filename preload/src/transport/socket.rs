@@ -1,0 +1,167 @@
+//! An open socket. Dropping it closes it.
+
+use std::ffi::{c_int, c_ulong};
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{OwnedFd, RawFd};
+use std::time::Duration;
+
+use rustix::io::Result;
+use rustix::net::SocketFlags;
+use smallvec::SmallVec;
+use warmwire_host::stats;
+
+use super::{Receiving, Sending, Transport};
+use crate::descriptors::{File, Reason};
+use crate::readiness::{Change, EpollSet, SourceSet};
+use crate::sys::outcome::Outcome;
+use crate::sys::sync::Arc;
+
+/// A method that gives `Some(Blocked)` has arranged for the calling thread to be woken when it is
+/// worth calling again.
+pub trait Socket: Send + Sync {
+    fn file(&self) -> &Arc<File>;
+
+    /// `address` is `None` if it is not a whole internet address.
+    fn bind(&self, address: Option<SocketAddr>) -> Outcome<()>;
+
+    /// Starts to connect. False if an earlier call already has.
+    fn connect(&self, peer: Option<SocketAddr>) -> Outcome<bool>;
+
+    /// Reports the outcome of [`connect`](Self::connect), once.
+    fn finish_connect(&self) -> Outcome<Option<Blocked>>;
+
+    fn listen(&self, backlog: c_int) -> Outcome<()>;
+
+    fn is_listener(&self) -> bool;
+
+    /// It may skip the kernel's queues unless it is `thorough`.
+    fn accept(
+        &self,
+        flags: SocketFlags,
+        thorough: bool,
+    ) -> Outcome<std::result::Result<Accepted, Blocked>>;
+
+    fn send(&self, request: &mut Sending) -> Outcome<Option<Blocked>>;
+
+    fn receive(&self, request: &mut Receiving) -> Outcome<Option<Blocked>>;
+
+    /// How many bytes [`send`](Self::send) would take now, at least.
+    fn send_room(&self) -> Outcome<usize>;
+
+    /// Sends what `source` puts in `buffer`, which is first cut to what is sure to be taken.
+    fn send_from(
+        &self,
+        buffer: &mut [u8],
+        more: bool,
+        source: &mut dyn FnMut(&mut [u8]) -> Result<usize>,
+    ) -> Outcome<std::result::Result<usize, Blocked>>;
+
+    /// Shows `sink` the bytes that wait, by way of `buffer`, and consumes as many as it takes.
+    fn receive_into(
+        &self,
+        buffer: &mut [u8],
+        sink: &mut dyn FnMut(&[u8]) -> Result<usize>,
+    ) -> Outcome<std::result::Result<usize, Blocked>>;
+
+    fn shutdown(&self, how: Shutdown) -> Outcome<()>;
+
+    fn local_address(&self) -> Outcome<SocketAddr>;
+
+    fn peer_address(&self) -> Outcome<SocketAddr>;
+
+    fn option(&self, level: c_int, name: c_int) -> Outcome<SmallVec<[u8; 16]>>;
+
+    fn set_option(&self, request: &SetOption) -> Outcome<()>;
+
+    /// The answer to an `ioctl` about the queues.
+    fn queue_length(&self, request: c_ulong) -> Outcome<c_int>;
+
+    /// The timestamps that the program wants, and the wall-clock time of the newest data.
+    fn arrival(&self) -> Option<(Timestamps, Duration)>;
+
+    /// Whether the next receive would report an error.
+    fn has_pending_error(&self) -> bool;
+
+    /// What holds now. Any change on its sources wakes the calling thread.
+    fn poll(&self, wanted: u32) -> Outcome<Polled>;
+
+    /// `epoll_ctl`.
+    fn change_watch(&self, change: &Change) -> Outcome<()>;
+
+    /// Notes that the program has changed the placeholder in a way that we do not follow.
+    fn note_altered(&self);
+
+    /// Makes the kernel carry it. False if it has to stay.
+    fn hand_off(&self, reason: Reason) -> bool;
+
+    /// The socket as a forked child has it, unless it lives in this process's memory.
+    fn inherit(&self, child: &mut Inheritance) -> Option<Arc<dyn Socket>>;
+
+    /// In a forked child that first uses an inherited epoll set: puts its watch there into effect.
+    fn resume_watch(&self, set: &EpollSet);
+
+    fn is_watched_by(&self, set: &EpollSet) -> bool;
+
+    /// The socket as `warmwire stat` shows it.
+    fn describe(&self, fd: RawFd) -> Option<stats::Socket>;
+
+    /// Whether it is offloaded, as `warmwire.h` defines that.
+    fn is_offloaded(&self) -> bool;
+}
+
+/// What a call has to wait for.
+#[derive(Clone, Copy, Default)]
+pub struct Blocked {
+    pub sources: SourceSet,
+    /// The socket's timeout for such a call.
+    pub timeout: Option<Duration>,
+    /// For a listener: the kernel's listener and this descriptor may become readable too.
+    pub overflow: Option<RawFd>,
+}
+
+#[derive(Default)]
+pub struct Polled {
+    pub events: u32,
+    pub sources: SourceSet,
+    /// The placeholder's own events count too.
+    pub asks_kernel: bool,
+    /// So does this descriptor's readability.
+    pub overflow: Option<RawFd>,
+}
+
+pub struct Accepted {
+    pub socket: NewSocket,
+    pub peer: SocketAddr,
+}
+
+pub enum NewSocket {
+    Offloaded(Arc<dyn Socket>),
+    Kernel(OwnedFd, Reason),
+}
+
+/// One call of `setsockopt`.
+pub struct SetOption<'a> {
+    pub level: c_int,
+    pub name: c_int,
+    /// Makes the program's own call on a descriptor, and gives the first bytes of the value.
+    pub apply: &'a dyn Fn(RawFd) -> Result<SmallVec<[u8; 16]>>,
+}
+
+/// The receive timestamps that `recvmsg` reports.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Timestamps {
+    /// `SO_TIMESTAMP` or `SO_TIMESTAMPNS`.
+    pub simple: Option<c_int>,
+    /// `SO_TIMESTAMPING`.
+    pub software: bool,
+}
+
+/// What a socket needs in order to carry over into a forked child.
+pub struct Inheritance<'a> {
+    /// The child's transports, in the order of the parent's.
+    pub transports: &'a [&'static dyn Transport],
+    /// The child's record of one of the parent's epoll sets.
+    pub set_of: &'a dyn Fn(&EpollSet) -> Option<Arc<EpollSet>>,
+    /// The library's own descriptors that the child keeps. It closes all others.
+    pub descriptors: &'a mut Vec<RawFd>,
+}
