@@ -51,6 +51,17 @@ trials! {
         .with("SOFTVERBS_FAIL", "modify_qp:4+:EIO")
         .only_on(Backend::Verbs);
     handoff_at_random: trial("handoff::lossy").losing(20);
+    process_reused_numbers: trial("process::reused_numbers");
+    process_hidden_closes: trial("process::hidden_closes");
+    process_dup2_races: trial("process::dup2_races");
+    process_fork_races: trial("process::fork_races");
+    process_spawn_races: trial("process::spawn_races");
+    process_signal_delivery: trial("process::signal_delivery");
+    process_fatal_signals: trial("process::fatal_signals");
+    process_dispositions: trial("process::dispositions");
+    process_small_stacks: trial("process::small_stacks");
+    process_stack_depth: trial("process::stack_depth");
+    process_limits: trial("process::limits");
 }
 
 /// There the kernel refuses to force a buffer's size, among other things.

@@ -28,6 +28,35 @@ impl Child {
     }
 }
 
+/// A child that runs until it is dropped, or until the thread that forked it ends.
+pub struct Companion(pid_t);
+
+impl Companion {
+    pub fn fork(work: impl FnOnce()) -> Self {
+        let child = Child::fork(|| {
+            unseen!(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL).must();
+            work();
+        });
+        Self(child.0)
+    }
+
+    /// One that holds every descriptor and uses none.
+    pub fn idle() -> Self {
+        Self::fork(|| {
+            loop {
+                call!(pause());
+            }
+        })
+    }
+}
+
+impl Drop for Companion {
+    fn drop(&mut self) {
+        call!(kill(self.0, SIGKILL)).must();
+        Child(self.0).wait();
+    }
+}
+
 /// Gives up root where there is another user to become, and every capability.
 pub fn drop_privileges() {
     const NOBODY: u32 = 65534;

@@ -8,12 +8,15 @@ pub mod transcript;
 pub mod scenario;
 pub mod address;
 pub mod child;
+pub mod counters;
 pub mod epoll;
 pub mod net;
 pub mod passing;
 pub mod pattern;
+pub mod racing;
 pub mod signal;
 pub mod socket;
+pub mod stack;
 pub mod sys;
 pub mod tap;
 pub mod tcp_info;
@@ -46,7 +49,7 @@ pub fn run_probe() {
         sys::exit_unseen(1);
     }));
     let arguments: Vec<_> = std::env::args().skip(1).collect();
-    if crate::scenarios::handoff::resume(&arguments) {
+    if crate::scenarios::resume(&arguments) {
         return;
     }
     for name in &arguments {

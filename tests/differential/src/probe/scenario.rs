@@ -1,6 +1,7 @@
 //! A scenario, and how it is run.
 
 use super::address::Family;
+use super::counters::KernelActivity;
 use super::net::{End, Net, is_preloaded};
 use super::transcript::{END, SCENARIO, line, section};
 
@@ -21,13 +22,21 @@ const VARIANTS: &[Net] = &[
     Net::new(Family::V6, End::Accepting),
 ];
 
+/// What the kernel may do for a preloaded scenario.
+#[derive(Clone, Copy)]
+enum KernelMay {
+    DoNothing,
+    TakeOver,
+    DoAnything,
+}
+
 /// By default it runs for both families and both ends, and the kernel must carry none of it.
 #[derive(Clone, Copy)]
 pub struct Scenario {
     path: &'static str,
     function: fn(Net),
     variants: usize,
-    stays_offloaded: bool,
+    kernel_may: KernelMay,
     pub is_alone: bool,
 }
 
@@ -37,7 +46,7 @@ impl Scenario {
             path,
             function,
             variants: VARIANTS.len(),
-            stays_offloaded: true,
+            kernel_may: KernelMay::DoNothing,
             is_alone: false,
         }
     }
@@ -55,7 +64,13 @@ impl Scenario {
 
     /// The kernel may carry some of its traffic.
     pub const fn uses_kernel(mut self) -> Self {
-        self.stays_offloaded = false;
+        self.kernel_may = KernelMay::DoAnything;
+        self
+    }
+
+    /// The kernel may take its connections over, but makes no handshake.
+    pub const fn hands_off(mut self) -> Self {
+        self.kernel_may = KernelMay::TakeOver;
         self
     }
 
@@ -74,28 +89,14 @@ impl Scenario {
         line(&format!("{SCENARIO} {}", self.name()));
         for &net in &VARIANTS[..self.variants] {
             section(&format!("{:?} {:?}", net.family, net.end));
-            let before = kernel_activity();
+            let before = KernelActivity::now();
             (self.function)(net);
-            if self.stays_offloaded && is_preloaded() {
-                let after = kernel_activity();
-                assert!(after == before, "not offloaded: {before:?}, then {after:?}");
+            match self.kernel_may {
+                KernelMay::DoNothing if is_preloaded() => before.assert_unchanged(),
+                KernelMay::TakeOver => before.assert_no_handshake_since(),
+                _ => {}
             }
         }
         line(END);
     }
-}
-
-/// The kernel's counts of handshakes and of segments with data. Bare segments would not do: it
-/// rightly resets strays, and closes connections that earlier scenarios handed to it.
-fn kernel_activity() -> [(&'static str, u64); 3] {
-    let read = |file| std::fs::read_to_string(format!("/proc/thread-self/net/{file}"));
-    let text = read("snmp").expect("snmp") + &read("netstat").expect("netstat");
-    let rows: Vec<_> = text.lines().collect();
-    ["ActiveOpens", "PassiveOpens", "TCPOrigDataSent"].map(|name| {
-        let mut columns = rows
-            .chunks(2)
-            .flat_map(|rows| rows[0].split(' ').zip(rows[1].split(' ')));
-        let column = columns.find(|column| column.0 == name).expect(name);
-        (name, column.1.parse().expect(name))
-    })
 }

@@ -1,6 +1,7 @@
 //! A descriptor, with the usual calls as methods.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::net::SocketAddr;
 
 use super::address::{Address, Family};
@@ -50,9 +51,34 @@ impl Socket {
         fds.map(|fd| Self { fd }).into()
     }
 
+    /// An empty file in memory.
+    pub fn file() -> Self {
+        Self::from(call!(memfd_create(c"file".as_ptr(), 0)))
+    }
+
+    /// A descriptor that is not closed on drop.
+    pub fn borrowed(fd: c_int) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self { fd })
+    }
+
+    /// Takes the free numbers below `fd`, which is free, so that the next descriptor gets it.
+    #[track_caller]
+    pub fn fill_numbers_below(fd: c_int) -> Vec<Self> {
+        let mut fillers = Vec::new();
+        loop {
+            let filler = unseen!(SYS_eventfd2, 0, 0).must() as c_int;
+            if filler >= fd {
+                assert_eq!(filler, fd, "the number is not free");
+                unseen!(SYS_close, filler).must();
+                return fillers;
+            }
+            fillers.push(Self { fd: filler });
+        }
+    }
+
     /// Gives up the descriptor without closing it.
     pub fn leak(self) -> c_int {
-        std::mem::ManuallyDrop::new(self).fd
+        ManuallyDrop::new(self).fd
     }
 
     pub fn close(self) -> Outcome {
@@ -210,6 +236,13 @@ impl Socket {
             peer.set(SOL_TCP, TCP_QUICKACK, 1);
             self.ioctl(SIOCOUTQ) == Ok(0)
         });
+    }
+
+    /// What the kernel says of the file behind the number, if it is open.
+    pub fn status(&self) -> Option<stat> {
+        let mut status = stat::zeroed();
+        let outcome = unseen!(SYS_fstat, self.fd, &raw mut status);
+        outcome.giving(status).ok()
     }
 
     pub fn ioctl(&self, request: c_ulong) -> Result<c_int, Outcome> {

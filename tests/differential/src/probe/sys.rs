@@ -86,10 +86,26 @@ impl Plain for fd_set {}
 impl Plain for mmsghdr {}
 impl Plain for msghdr {}
 impl Plain for posix_spawn_file_actions_t {}
+impl Plain for pthread_attr_t {}
+impl Plain for rlimit {}
 impl Plain for sigaction {}
+impl Plain for sigevent {}
 impl Plain for sigset_t {}
 impl Plain for sockaddr_ll {}
 impl Plain for stat {}
+
+/// The hard limit on a resource.
+pub fn hard_limit(resource: __rlimit_resource_t) -> rlim_t {
+    let mut limit = rlimit::zeroed();
+    call!(getrlimit(resource, &raw mut limit)).must();
+    limit.rlim_max
+}
+
+#[track_caller]
+pub fn set_limits(resource: __rlimit_resource_t, rlim_cur: rlim_t, rlim_max: rlim_t) {
+    let limit = rlimit { rlim_cur, rlim_max };
+    call!(setrlimit(resource, &raw const limit)).must();
+}
 
 pub fn vector(bytes: &[u8]) -> iovec {
     iovec {

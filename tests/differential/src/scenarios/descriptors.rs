@@ -256,11 +256,7 @@ fn works(net: Net) -> impl std::fmt::Debug {
 }
 
 fn limit_descriptors(count: c_int) {
-    let limit = rlimit {
-        rlim_cur: count as rlim_t,
-        rlim_max: count as rlim_t,
-    };
-    call!(setrlimit(RLIMIT_NOFILE, &raw const limit)).must();
+    set_limits(RLIMIT_NOFILE, count as rlim_t, count as rlim_t);
 }
 
 fn descriptor_limit() -> c_int {

@@ -13,6 +13,7 @@ mod listening;
 mod option_effects;
 mod option_values;
 mod polling;
+mod process;
 mod random;
 mod signals;
 mod stress;
@@ -41,5 +42,11 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         threads::SCENARIOS,
         ways_in::SCENARIOS,
     ];
-    groups.into_iter().chain(handoff::GROUPS).flatten().copied()
+    let groups = groups.into_iter().chain(handoff::GROUPS);
+    groups.chain(process::GROUPS).flatten().copied()
+}
+
+/// Goes on with a scenario that started this program, if these are its arguments.
+pub fn resume(arguments: &[String]) -> bool {
+    handoff::resume(arguments) || process::resume(arguments)
 }

@@ -11,7 +11,8 @@ mod spawn;
 mod stage;
 
 pub use calls::demote;
-pub use stage::resume;
+pub use spawn::{spawn, vfork_and_exec};
+pub use stage::{pointers, resume};
 
 use crate::probe::scenario::Scenario;
 

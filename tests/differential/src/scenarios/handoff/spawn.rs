@@ -29,7 +29,7 @@ fn by_fork_and_exec(_: Net) {
 
 /// Runs a program, with `stdio` as its input and output unless that is negative.
 #[inline(never)]
-fn vfork_and_exec(words: *const *const c_char, stdio: c_int) -> Child {
+pub fn vfork_and_exec(words: *const *const c_char, stdio: c_int) -> Child {
     let variables = NO_VARIABLES.as_ptr().cast();
     // SAFETY: the child only calls C and never returns, and the parent reads nothing that it wrote.
     unsafe {
@@ -52,7 +52,7 @@ fn by_vfork_and_exec(_: Net) {
     see!(vfork_and_exec(pointers(&stage.command(false)).as_ptr(), -1).wait());
 }
 
-fn spawn(words: &[CString], actions: *const posix_spawn_file_actions_t) -> Child {
+pub fn spawn(words: &[CString], actions: *const posix_spawn_file_actions_t) -> Child {
     let (words, mut id) = (pointers(words), 0);
     let outcome = call!(posix_spawn(
         &raw mut id,
