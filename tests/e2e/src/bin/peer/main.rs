@@ -93,6 +93,7 @@ impl Peer {
             "exhaust-descriptors" => descriptors::exhaust(rest == "hard")?,
             "crowd" => descriptors::crowd()?,
             "echo-while-crowding" => descriptors::crowd_during_echo(self.stream()?)?,
+            "abort" => std::process::abort(),
             "say" => println!("{rest}"),
             "mark" => mark(rest)?,
             // Until one byte of input, or its end.
