@@ -2,6 +2,7 @@
 //! programs use, and a directory for their files.
 
 pub mod forge;
+pub mod identity;
 pub mod servers;
 mod stage;
 pub mod traffic;

@@ -18,6 +18,7 @@ mod pass_through;
 mod prewarming;
 mod runtimes;
 mod servers;
+mod stress;
 mod threads;
 mod transfers;
 mod unprivileged;
