@@ -13,6 +13,7 @@ use super::{hold, own_process};
 use crate::descriptors::{Description, ENTRIES, Entries, Entry, Reason};
 use crate::engine::{Open, Process};
 use crate::sys::outcome::{Outcome, Stop};
+use crate::sys::pause::Paused;
 use crate::sys::{kernel, thread};
 
 /// Makes the kernel carry whatever `fd` is. False if a connection could not be handed off.
@@ -104,12 +105,14 @@ pub fn duplicate_onto(old: RawFd, new: RawFd, close_on_exec: bool) -> Outcome<us
     if thread::is_vfork_child() || (source.is_none() && !kernel::is_open(old)) {
         return Err(Stop::Kernel);
     }
-    if own::is_kept(new) {
-        move_own_descriptor(new)?;
+    // One of our threads may be using that number, or be about to take it.
+    let paused = (own::is_near_kept(new) && !ENTRIES.is_known(new)).then(thread::pause_others);
+    if let Some(paused) = paused.as_ref().filter(|_| own::is_kept(new)) {
+        move_own_descriptor(new, paused)?;
     }
     let process = Process::current().ok_or(Stop::Kernel)?;
     keep_for_spawn(process, new);
-    if source.is_none() && !ENTRIES.is_claimed(new) {
+    if source.is_none() && !ENTRIES.is_claimed(new) && paused.is_none() {
         // The real call may block, as it closes the kernel's file.
         detach(process, new);
         process.table.note_foreign(new, kernel_reason(old));
@@ -134,9 +137,8 @@ pub fn duplicate_onto(old: RawFd, new: RawFd, close_on_exec: bool) -> Outcome<us
 
 /// Frees a number for the program. No thread may be using our descriptor, or asleep on it, meanwhile.
 #[cold]
-fn move_own_descriptor(fd: RawFd) -> Result<()> {
-    let paused = thread::pause_others();
-    thread::recall_sleepers(&paused);
+fn move_own_descriptor(fd: RawFd, paused: &Paused) -> Result<()> {
+    thread::recall_sleepers(paused);
     let mut outcome = Ok(false);
     let mut vacate = || outcome = own::vacate(fd);
     match Process::current() {

@@ -110,7 +110,6 @@ fn grant(process: &Process, fork: u64, subject: Subject) -> bool {
             }
     };
     let transports = process.transports.iter();
-    transports.fold(true, |all, it| {
-        it.hand_off(Reason::Fork, &is_claimed) && all
-    })
+    let refusals = transports.filter(|it| !it.hand_off(Reason::Fork, &is_claimed));
+    refusals.count() == 0
 }

@@ -99,10 +99,10 @@ hooks! {
     fn dup(old: c_int) -> c_int where ENTRIES.is_used() || is_kept(old) => {
         duplicate(old, None, false, || dup::real(old))
     }
-    fn dup2(old: c_int, new: c_int) -> c_int where matters(old) || matters(new) => {
+    fn dup2(old: c_int, new: c_int) -> c_int where matters(old) || matters(new) || own::is_near_kept(new) => {
         duplicate_onto(old, new, false)
     }
-    fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int where (matters(old) || matters(new)) && flags & !libc::O_CLOEXEC == 0 => {
+    fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int where (matters(old) || matters(new) || own::is_near_kept(new)) && flags & !libc::O_CLOEXEC == 0 => {
         duplicate_onto(old, new, flags != 0)
     }
     fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int where matters(fd) || duplicates(command) => {

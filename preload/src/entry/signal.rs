@@ -25,13 +25,7 @@ pub(super) unsafe extern "C-unwind" fn wrapper(
     unsafe {
         match signals::classify(signal, info, context) {
             Disposition::Deferred | Disposition::Ignore => {}
-            Disposition::Handle(handler) => {
-                let is_raised = signal == libc::SIGABRT && (*info).si_code == libc::SI_TKILL;
-                handler(signal, info, context);
-                if is_raised {
-                    before_abort();
-                }
-            }
+            Disposition::Handle(handler) => handler(signal, info, context),
             Disposition::Fatal => {
                 kernel::block_signals();
                 if engine::has_warmed() {
@@ -44,18 +38,15 @@ pub(super) unsafe extern "C-unwind" fn wrapper(
 }
 
 /// If `SIGABRT` does not end the process, `abort` restores its default action past our hooks.
-fn before_abort() {
-    if engine::has_warmed() {
+fn before_abort(_: usize) {
+    let action = install(libc::SIGABRT, None);
+    if engine::has_warmed() && action.is_some_and(|it| it.sa_sigaction != libc::SIG_DFL) {
         aside(|| retire::before_unseen_end(Reason::Exit));
     }
 }
 
 preludes! {
-    abort, __assert_fail, __assert_perror_fail => |_| {
-        if engine::has_warmed() && signals::is_ignored(libc::SIGABRT) {
-            before_abort();
-        }
-    };
+    abort, __assert_fail, __assert_perror_fail => before_abort;
 }
 
 fn blank() -> libc::sigaction {

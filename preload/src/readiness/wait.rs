@@ -75,9 +75,7 @@ pub fn multiplex<C: Condition>(
     mask.apply();
     let restart = Restart::Never;
     let outcome = until(sources, condition, Timeout { duration, restart });
-    if !matches!(outcome, Err(Stop::Interrupted(_))) {
-        mask.withdraw();
-    }
+    mask.withdraw();
     outcome
 }
 

@@ -46,7 +46,10 @@ pub fn suspend<T>(body: impl FnOnce() -> T) -> Option<T> {
 
 /// Runs `body` and goes outside again, after a [`suspend`] that gave a result.
 pub fn resume(body: impl FnOnce()) {
-    let _ = run(thread::current(), || Ok(cancel::shielded(body)));
+    let _ = run(thread::current(), || {
+        cancel::shielded(body);
+        Ok(())
+    });
     // In a forked child, `body` has given the thread another record.
     let thread = thread::current();
     thread.presence.leave();

@@ -64,6 +64,17 @@ pub fn is_kept(fd: RawFd) -> bool {
     registry::contains(fd)
 }
 
+/// Whether `fd` is one of ours, or a number that one of ours may soon be given.
+#[inline]
+pub fn is_near_kept(fd: RawFd) -> bool {
+    /// Below a low hard limit, each new one takes the next number downwards.
+    const MARGIN: RawFd = 16;
+    match registry::lowest() {
+        lowest @ ..placement::OUT_OF_THE_WAY => fd >= lowest - MARGIN,
+        lowest => fd >= placement::OUT_OF_THE_WAY && lowest != RawFd::MAX,
+    }
+}
+
 /// All of our descriptors, in ascending order.
 pub fn kept() -> Vec<RawFd> {
     let mut numbers: Vec<_> = registry::live().map(|(_, number)| number).collect();

@@ -6,7 +6,7 @@ use rustix::io::{Errno, Result, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
 /// `FD_SETSIZE`. Going higher would only enlarge the table that every fork copies.
-const OUT_OF_THE_WAY: RawFd = 1024;
+pub(super) const OUT_OF_THE_WAY: RawFd = 1024;
 
 /// Duplicates `fd` to 1024 or beyond, or else to the highest free number above `floor`.
 pub(super) fn duplicate_above(fd: BorrowedFd<'_>, floor: RawFd) -> Result<RawFd> {

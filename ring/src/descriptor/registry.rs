@@ -42,6 +42,12 @@ pub(super) fn contains(fd: RawFd) -> bool {
         }
 }
 
+/// The lowest number that has ever been ours, or the largest one if none has.
+#[inline]
+pub(super) fn lowest() -> RawFd {
+    LOWEST.load(Relaxed)
+}
+
 pub(super) fn find(fd: RawFd) -> Option<&'static Entry> {
     live().find_map(|(entry, number)| (number == fd).then_some(entry))
 }

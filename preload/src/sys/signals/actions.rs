@@ -68,10 +68,6 @@ pub(super) fn is_default(signal: c_int) -> bool {
     ACTIONS.by_signal[signal as usize].handler.load(Acquire) == SIG_DFL
 }
 
-pub fn is_ignored(signal: c_int) -> bool {
-    exchange(signal, None).is_some_and(|action| action.handler == SIG_IGN)
-}
-
 fn is_guarded(signal: c_int) -> bool {
     ACTIONS.guarded.load(Relaxed) & bit(signal) != 0
 }

@@ -23,6 +23,8 @@ struct Arrival {
     info: siginfo_t,
     /// The mask that the signal found.
     mask: u64,
+    /// The mask that its handler returns to.
+    return_mask: u64,
 }
 
 pub struct Deferred {
@@ -58,7 +60,11 @@ impl Deferred {
         // SAFETY: the caller's promise.
         unsafe {
             let (info, mask) = (*info, *mask_in(context));
-            (*self.arrivals.get())[index] = Arrival { info, mask };
+            (*self.arrivals.get())[index] = Arrival {
+                info,
+                mask,
+                return_mask: mask,
+            };
             *mask_in(context) |= !(FAULTS | kernel::GLIBC_SIGNALS);
             arch::interrupt_syscall(&mut (*context).uc_mcontext);
         }
@@ -86,6 +92,13 @@ impl Deferred {
         unsafe { arch::interruptible_syscall(number, given, &self.is_pending) }
     }
 
+    /// Has the last handler return to `mask`, as it does after `ppoll`. Signals must be blocked.
+    pub(super) fn return_to(&self, mask: u64) {
+        let last = self.count.load(Relaxed).saturating_sub(1);
+        // SAFETY: see `Sync` above.
+        unsafe { (*self.arrivals.get())[last].return_mask = mask };
+    }
+
     /// Drops the pending signals, if any, and gives the mask to go back to.
     pub fn discard(&self) -> Option<u64> {
         self.take().map(|last| self.arrival(last).mask)
@@ -109,7 +122,11 @@ impl Deferred {
 
     /// The recursion copies every arrival before the first handler can call us again.
     fn deliver_up_to(&self, index: usize) {
-        let Arrival { mut info, mut mask } = self.arrival(index);
+        let Arrival {
+            mut info,
+            mut mask,
+            return_mask,
+        } = self.arrival(index);
         if index > 0 {
             self.deliver_up_to(index - 1);
             kernel::block_signals();
@@ -119,7 +136,7 @@ impl Deferred {
             send_to_self(info.si_signo, &info);
         } else {
             // Sent again, it would come after later instances.
-            mask = call_handler(&mut info, mask);
+            mask = call_handler(&mut info, mask, return_mask);
         }
         kernel::set_signal_mask(mask);
     }
@@ -138,7 +155,7 @@ impl Deferred {
 
 /// Calls a handler with the mask and on the stack that the kernel would. Gives the mask to go on with.
 #[inline(never)]
-fn call_handler(info: &mut siginfo_t, mask: u64) -> u64 {
+fn call_handler(info: &mut siginfo_t, mask: u64, return_mask: u64) -> u64 {
     let signal = info.si_signo;
     let action = actions::exchange(signal, None).unwrap_or_default();
     if [libc::SIG_DFL, libc::SIG_IGN].contains(&action.handler) {
@@ -159,7 +176,7 @@ fn call_handler(info: &mut siginfo_t, mask: u64) -> u64 {
     unsafe {
         libc::getcontext(context);
         (*context).uc_stack = stack;
-        *mask_in(context) = mask;
+        *mask_in(context) = return_mask;
         let handler = std::mem::transmute::<usize, Handler>(action.handler);
         let mut call = || {
             kernel::set_signal_mask(mask | action.mask | own);

@@ -12,7 +12,7 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use actions::{
-    KernelAction, guard_defaults, hide_wrapper, install, is_ignored, set_wrapper, unguard_defaults,
+    KernelAction, guard_defaults, hide_wrapper, install, set_wrapper, unguard_defaults,
 };
 pub use deferred::Deferred;
 use libc::{siginfo_t, ucontext_t};
@@ -50,19 +50,16 @@ pub enum Disposition {
 /// # Safety
 /// The arguments must be those that the wrapper was called with.
 pub unsafe fn classify(signal: c_int, info: *mut siginfo_t, context: *mut c_void) -> Disposition {
-    match thread::known() {
-        Some(thread) if !thread.presence.is_inside() => {
-            if actions::flags(signal) & libc::SA_ONSTACK != 0 || actions::is_default(signal) {
-                thread.known_stack.store(0, Relaxed);
-            }
-        }
-        Some(thread) if bit(signal) & FAULTS == 0 => {
+    if let Some(thread) = thread::known() {
+        if thread.presence.is_inside() && bit(signal) & FAULTS == 0 {
             // SAFETY: the caller's promise.
             unsafe { thread.deferred.defer(info, context.cast()) };
             thread.waker.wake();
             return Disposition::Deferred;
         }
-        _ => {}
+        if actions::flags(signal) & libc::SA_ONSTACK != 0 || actions::is_default(signal) {
+            thread.known_stack.store(0, Relaxed);
+        }
     }
     actions::take(signal)
 }

@@ -37,6 +37,7 @@ impl WaitMask {
         if let Some(original) = self.original {
             let before = kernel::block_signals();
             if thread::current().deferred.is_pending() {
+                thread::current().deferred.return_to(original);
                 return kernel::set_signal_mask(before);
             }
             self.original = None;

@@ -22,7 +22,7 @@ pub struct AcceptQueue {
     pub wanted: Slices,
     /// Those whose SYNs we answer: the kernel is known not to see them.
     pub(super) answered: Slices,
-    pub waiters: Waiters,
+    waiters: Waiters,
     pub(super) watches: Watches,
     /// The ledger's entries for the queue, from its head: a crash ends these connections too.
     recorded: VecDeque<keeper::Entry>,
@@ -161,6 +161,13 @@ impl State {
     /// How many connections wait in a group's queue.
     pub fn acceptable(&self, group: u32) -> usize {
         (self.listener(group)).map_or(0, |listener| self.stack.acceptable(listener))
+    }
+
+    /// Has a group's next connection wake the calling thread.
+    pub fn wait_for_client(&mut self, group: u32) {
+        if let Some(queue) = self.queues.get(group) {
+            queue.waiters.add_current();
+        }
     }
 
     /// Takes the connection that has waited longest. The caller adds it to the ledger again.

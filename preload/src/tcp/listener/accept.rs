@@ -49,7 +49,7 @@ impl Acceptor {
     pub fn poll(&self, tcp: &Tcp) -> Polled {
         let has_client = tcp.lanes_in(self.lanes).any(|lane| {
             let mut state = lane.lock();
-            (state.queues.get(self.group.key)).map(|queue| queue.waiters.add_current());
+            state.wait_for_client(self.group.key);
             state.acceptable(self.group.key) > 0
         });
         Polled {
@@ -101,7 +101,7 @@ impl Acceptor {
         let ((state, port), group) = (locked.parts(), self.group.key);
         // What waits on a closed lane is on its way to the overflow.
         if state.acceptable(group) == 0 || lane.is_closed() {
-            (state.queues.get(group)).map(|queue| queue.waiters.add_current());
+            state.wait_for_client(group);
             return Ok(None);
         }
         let (file, reuse) = tcp.placeholders.obtain(self.v6, flags)?;

@@ -10,7 +10,9 @@ use crate::probe::racing::{EchoPeer, Progress, beside, rounds};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(no_write_is_lost_between_two_connections).once(),
-    scenario!(no_write_is_lost_between_a_connection_and_a_pipe).once(),
+    scenario!(no_write_is_lost_between_a_connection_and_a_pipe)
+        .once()
+        .hands_off(),
     scenario!(no_write_is_lost_when_each_connection_is_closed).once(),
     scenario!(traffic_goes_on_while_the_librarys_numbers_are_taken).alone(),
     scenario!(a_shared_listener_goes_on_while_the_librarys_numbers_are_taken)
