@@ -8,8 +8,8 @@ use rustix::net::sockopt;
 use super::Held;
 use crate::descriptors::File;
 use crate::readiness::{self, Condition, KernelFds, SourceSet, Timeout};
-use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
+use crate::sys::{self, kernel};
 use crate::transport::Blocked;
 
 /// Each step does what it can without waiting.
@@ -54,17 +54,26 @@ pub fn run<O: Operation>(
         return Ok(false);
     }
     let duration = blocked.map_or_else(|| kernel_timeout(file, O::EVENTS), |it| it.timeout);
+    let deadline = duration.map(|duration| sys::now() + duration);
+    let (sources, mut timeout) = (&held.process.sources, Timeout::of_socket(duration));
     let mut waiting = Waiting {
         held,
         operation,
         blocked,
     };
-    let found = readiness::until(
-        &held.process.sources,
-        &mut waiting,
-        Timeout::of_socket(duration),
-    )?;
-    Ok(found.is_some())
+    loop {
+        match readiness::until(sources, &mut waiting, timeout)? {
+            Some(End::HandedOff) if !waiting.operation.on_kernel(held)? => {}
+            end => return Ok(end.is_some()),
+        }
+        timeout.duration = deadline.map(|deadline| deadline.saturating_duration_since(sys::now()));
+    }
+}
+
+enum End {
+    Done,
+    /// The thread must stop polling the socket's sources, since a step on the kernel may block.
+    HandedOff,
 }
 
 fn kernel_timeout(file: &File, events: i16) -> Option<Duration> {
@@ -83,20 +92,19 @@ struct Waiting<'a, O> {
 }
 
 impl<O: Operation> Condition for Waiting<'_, O> {
-    type Found = ();
+    type Found = End;
 
     #[inline]
-    fn check(&mut self, thorough: bool) -> Outcome<Option<()>> {
-        if self.blocked.is_some() {
-            match self.operation.on_socket(self.held, thorough) {
-                Err(Stop::Kernel) => self.blocked = None,
-                outcome => {
-                    self.blocked = outcome?;
-                    return Ok(self.blocked.is_none().then_some(()));
-                }
-            }
+    fn check(&mut self, thorough: bool) -> Outcome<Option<End>> {
+        if self.blocked.is_none() {
+            return Ok(self.operation.on_kernel(self.held)?.then_some(End::Done));
         }
-        Ok(self.operation.on_kernel(self.held)?.then_some(()))
+        let outcome = self.operation.on_socket(self.held, thorough);
+        self.blocked = outcome.unwrap_or(None);
+        match outcome {
+            Err(Stop::Kernel) => Ok(Some(End::HandedOff)),
+            outcome => Ok(outcome?.is_none().then_some(End::Done)),
+        }
     }
 
     fn sources(&self) -> SourceSet {

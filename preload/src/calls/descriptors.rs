@@ -63,7 +63,7 @@ pub fn before_close_by_libc(fd: RawFd) {
 
 /// Forgets a number that the caller is about to close or replace.
 fn detach(process: &Process, fd: RawFd) {
-    let _ = (process.table).replace(fd, None, |_| Ok(0), |it| it.before_last_close(process));
+    (process.table).detach(fd, |open| open.before_last_close(process));
 }
 
 /// `dup`, or `F_DUPFD` if there is a `lowest` number.
@@ -135,18 +135,21 @@ pub fn duplicate_onto(old: RawFd, new: RawFd, close_on_exec: bool) -> Outcome<us
     Ok((process.table).replace(new, source.as_ref(), replace, on_last)?)
 }
 
+/// Our part of `dup2` once the library has stepped aside, and no thread of ours is left.
+pub fn vacate(fd: RawFd) -> Result<()> {
+    let errno = |error| Errno::from_io_error(&error).unwrap_or(Errno::BUSY);
+    own::vacate(fd).map(drop).map_err(errno)
+}
+
 /// Frees a number for the program. No thread may be using our descriptor, or asleep on it, meanwhile.
 #[cold]
 fn move_own_descriptor(fd: RawFd, paused: &Paused) -> Result<()> {
     thread::recall_sleepers(paused);
-    let mut outcome = Ok(false);
-    let mut vacate = || outcome = own::vacate(fd);
-    match Process::current() {
-        Some(process) => process.while_moving(fd, &mut vacate),
-        None => vacate(),
+    let mut outcome = Ok(());
+    if let Some(process) = Process::current() {
+        process.while_moving(fd, &mut || outcome = vacate(fd));
     }
-    let errno = |error| Errno::from_io_error(&error).unwrap_or(Errno::BUSY);
-    outcome.map(drop).map_err(errno)
+    outcome
 }
 
 /// Makes `fd` survive an exec.

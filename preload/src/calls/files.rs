@@ -115,11 +115,13 @@ fn send_range(held: Held, file: Other, start: u64, count: usize) -> Outcome<(usi
             step => step.unwrap_or_default(),
         };
         sent += taken;
-        let is_same_file = !(may_wait && read > room) || file.check().is_ok();
-        if read == 0 || taken < read || sent == count || !is_same_file {
+        let is_over = read == 0 || taken < read || sent == count;
+        thread::current().allow_pause();
+        let may_have_waited = may_wait && (read > room || sent > taken);
+        let is_same_file = (is_over && !may_have_waited) || file.check().is_ok();
+        if is_over || !is_same_file {
             return Ok((sent, is_same_file));
         }
-        thread::current().allow_pause();
     }
 }
 

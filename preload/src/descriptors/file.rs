@@ -121,6 +121,11 @@ impl File {
         self.with_fd(|fd| kernel::private_copy(fd).ok_or(Errno::MFILE))
     }
 
+    /// Closes the private copy, for a file that is closed but may still be referred to.
+    pub fn drop_copy(&self) {
+        self.numbers.lock().copy = None;
+    }
+
     pub fn has_number(&self, fd: RawFd) -> bool {
         self.numbers.lock().list.contains(&fd)
     }

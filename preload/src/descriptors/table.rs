@@ -178,6 +178,11 @@ impl<T: Description> Table<T> {
         result
     }
 
+    /// Forgets `fd` without closing it. A call that holds its file goes on with a private copy.
+    pub fn detach(&self, fd: RawFd, on_last: impl FnOnce(&T)) {
+        let _ = self.replace(fd, None, |_| Ok(0), on_last);
+    }
+
     /// Fills a forked child's table from its parent's, which it leaves alone: dropping those
     /// descriptions would close the parent's sockets. `inherit` is called once for each.
     pub fn inherit_from(&self, parent: &Self, mut inherit: impl FnMut(&T) -> Option<T>) {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Engine, Open, Process, spawn};
-use crate::descriptors::{Description, ENTRIES, Entry, Reason};
+use crate::descriptors::{ENTRIES, Entry, Reason};
 use crate::lane::Lane;
 use crate::sys::{self, kernel, signals, thread};
 use crate::transport::{Event, Usage};
@@ -14,7 +14,7 @@ const DRAIN: Duration = Duration::from_secs(5);
 /// How long after that its other threads stay paused, for the process to be gone.
 const LAST_MOMENTS: Duration = Duration::from_secs(1);
 /// The longest that a fatal signal waits for us. It covers a keeper that does not answer.
-const DYING: Duration = Duration::from_secs(20);
+pub const DYING: Duration = Duration::from_secs(20);
 
 /// The current process, unless the caller is a child that merely shares its memory.
 fn own_process() -> Option<&'static Process> {
@@ -115,7 +115,6 @@ pub fn before_exit() {
 /// Before a signal's default action ends the process.
 pub fn before_death() {
     if own_process().is_some_and(|process| process.engine().is_some()) {
-        signals::set_death_timer(DYING.as_secs() as i64);
         // Without us, the other threads would be gone already. One might call `exit`.
         thread::pause_others().linger(DYING);
         before_exit();
@@ -170,13 +169,7 @@ pub fn before_leaving(reason: Reason) {
     if !(ENTRIES.iter()).any(|(_, entry)| matches!(entry, Entry::Connected(_))) {
         // From here on, no hook makes a system call that the program did not ask for.
         for (fd, _) in ENTRIES.iter() {
-            if (process
-                .table
-                .inspect(fd, |open| open.file().publish(Entry::Foreign)))
-            .is_none()
-            {
-                process.table.note_foreign(fd, None);
-            }
+            process.table.detach(fd, |_| ());
         }
         signals::unguard_defaults();
         Process::set_current(None);

@@ -8,6 +8,7 @@ use super::fail;
 use super::opening::number_of;
 use crate::calls::descriptors;
 use crate::descriptors::ENTRIES;
+use crate::engine;
 use crate::sys::call::{aside, cancellable};
 use crate::sys::{cancel, kernel, thread};
 
@@ -19,11 +20,9 @@ fn close_between(
     last: c_uint,
     real: impl Fn(c_uint, c_uint) -> rustix::io::Result<usize>,
 ) -> Option<isize> {
-    aside(|| {
-        descriptors::close_all(first..=last);
-        let kept = own::kept().into_iter().map(|fd| fd as c_uint);
+    let around = || {
         let mut next = first;
-        for fd in kept.filter(|fd| (first..=last).contains(fd)) {
+        while let Some(fd) = own::next_kept(next).filter(|&fd| fd <= last) {
             if fd > next {
                 real(next, fd - 1)?;
             }
@@ -34,8 +33,15 @@ fn close_between(
         } else {
             Ok(0)
         }
-    })?
-    .map_or_else(|error| fail(error.raw_os_error()), |_| Some(0))
+    };
+    let outcome = match engine::is_active() {
+        true => aside(|| {
+            descriptors::close_all(first..=last);
+            around()
+        })?,
+        false => around(),
+    };
+    outcome.map_or_else(|error| fail(error.raw_os_error()), |_| Some(0))
 }
 
 /// For a function of libc that closes `fd` without calling `close`.

@@ -8,6 +8,7 @@ use super::opening::made;
 use super::{checked, fail, is_claimed, memory};
 use crate::calls::{descriptors, with_socket};
 use crate::descriptors::{ENTRIES, Reason};
+use crate::engine;
 use crate::sys::call::{aside, call};
 use crate::sys::outcome::Stop;
 use crate::sys::{cancel, thread};
@@ -57,6 +58,7 @@ fn duplicate_onto(old: c_int, new: c_int, close_on_exec: bool) -> Option<isize> 
     match is_hidden(old) {
         true => fail(libc::EBADF),
         false if old == new => None,
+        false if !engine::is_active() => fail(descriptors::vacate(new).err()?.raw_os_error()),
         false => call(|| cancel::shielded(|| descriptors::duplicate_onto(old, new, close_on_exec))),
     }
 }

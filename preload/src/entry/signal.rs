@@ -29,7 +29,7 @@ pub(super) unsafe extern "C-unwind" fn wrapper(
             Disposition::Fatal => {
                 kernel::block_signals();
                 if engine::has_warmed() {
-                    aside(retire::before_death);
+                    signals::with_time_limit(retire::DYING, || _ = aside(retire::before_death));
                 }
                 signals::take_default_action(signal, info, context);
             }
@@ -125,6 +125,13 @@ hooks! {
             }
             install(signal, Some(action))
         }).map_or(-1, |_| 0))
+    }
+    fn kill(process: c_int, signal: c_int) -> c_int where engine::has_warmed() => {
+        let result = kill::real(process, signal);
+        if result == 0 && (process == 0 || process == kernel::process_id()) {
+            signals::die_if_fatal(signal);
+        }
+        Some(result)
     }
     fn pthread_cancel(thread: pthread_t) -> c_int where true => {
         let result = pthread_cancel::real(thread);

@@ -83,6 +83,7 @@ impl EpollSets {
 
     pub fn close(&self, set: &EpollSet, sources: &Sources) {
         set.is_closed.store(true, SeqCst);
+        set.file.drop_copy();
         for source in sources.of(set.sources()) {
             source.with_waiting(&mut |waiting| waiting.ready.forget(set, &mut waiting.wakeups));
         }

@@ -36,8 +36,10 @@ pub fn aside<T>(body: impl FnOnce() -> T) -> Option<T> {
 /// Comes inside, until [`resume`], to make a real call that signal handlers must not interrupt.
 pub fn suspend<T>(body: impl FnOnce() -> T) -> Option<T> {
     let thread = outside()?;
+    let saved = thread.errno().get();
     thread.enter();
     let result = run(thread, || Ok(cancel::shielded(body))).ok();
+    thread.errno().set(saved);
     if result.is_none() {
         resume(|| ());
     }
@@ -46,12 +48,14 @@ pub fn suspend<T>(body: impl FnOnce() -> T) -> Option<T> {
 
 /// Runs `body` and goes outside again, after a [`suspend`] that gave a result.
 pub fn resume(body: impl FnOnce()) {
+    let saved = thread::current().errno().get();
     let _ = run(thread::current(), || {
         cancel::shielded(body);
         Ok(())
     });
     // In a forked child, `body` has given the thread another record.
     let thread = thread::current();
+    thread.errno().set(saved);
     thread.presence.leave();
     thread.deferred.deliver();
 }
@@ -98,25 +102,24 @@ fn serve<const CANCELLABLE: bool>(mut body: impl FnMut() -> Outcome<usize>) -> O
 
 #[inline(always)]
 fn enclose<T>(thread: &Thread, body: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    let errno = thread.errno();
+    let saved = errno.get();
     thread.enter();
     let outcome = run(thread, body);
+    errno.set(saved);
     thread.presence.leave();
     outcome
 }
 
-/// Runs `body` on our stack. It keeps `errno`, and turns a panic into `EIO`.
+/// Runs `body` on our stack. It turns a panic into `EIO`.
 #[inline(always)]
 fn run<T>(thread: &Thread, body: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
-    let errno = thread.errno();
-    let saved = errno.get();
     let caught = || catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Stop::Error(Errno::IO)));
-    let outcome = match thread.known_stack.load(Relaxed) {
+    match thread.known_stack.load(Relaxed) {
         0 => run_from_unknown_stack(thread, caught),
         // SAFETY: the stack is this thread's, which uses it only while inside, and only here.
         top => unsafe { arch::on_stack(top, caught) },
-    };
-    errno.set(saved);
-    outcome
+    }
 }
 
 /// The caller may be a handler on the alternate signal stack. Once we had left that stack, the

@@ -42,6 +42,8 @@ pub struct Thread {
     spawns: AtomicU32,
     /// Our process id while the thread is in `vfork`, whose child shares this record.
     vfork_parent: AtomicI32,
+    /// A signal handler may call `vfork` again.
+    vforks: AtomicU32,
     next: Option<&'static Thread>,
 }
 
@@ -145,6 +147,8 @@ pub fn keep_only_current(paused: Paused) {
 #[inline(never)]
 fn register() -> &'static Thread {
     let mask = kernel::block_signals();
+    // SAFETY: it has no preconditions, and `errno` lives as long as the thread.
+    let saved = unsafe { *libc::__errno_location() };
     // A signal handler may have come first.
     let thread = known().unwrap_or_else(|| {
         let no_pause = THREADS.barrier.exclude();
@@ -169,6 +173,7 @@ fn register() -> &'static Thread {
         key.map(|key| unsafe { libc::pthread_setspecific(key, ptr::dangling()) });
         thread
     });
+    thread.errno().set(saved);
     kernel::set_signal_mask(mask);
     thread
 }
@@ -279,11 +284,15 @@ impl Thread {
 
     pub fn begin_vfork(&self) {
         self.begin_spawn();
+        self.vforks.fetch_add(1, Relaxed);
         self.vfork_parent.store(kernel::process_id(), Relaxed);
     }
 
     pub fn end_vfork(&self) {
-        if self.vfork_parent.swap(0, Relaxed) != 0 {
+        if let Ok(count) = (self.vforks).fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1)) {
+            if count == 1 {
+                self.vfork_parent.store(0, Relaxed);
+            }
             self.end_spawn();
         }
     }

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{SocketAddrAny, SocketFlags};
 use warmwire_host::stats::{Carrier, Socket};
@@ -27,9 +27,15 @@ pub fn accept_from_kernel(listener: &File, flags: SocketFlags) -> Result<(OwnedF
     if listener.is_nonblocking() {
         return listener.with_fd(|fd| accept(fd, flags));
     }
-    let copy = listener.duplicate()?;
-    let fd = copy.as_raw_fd();
-    thread::current().idle(|| accept(fd, flags))
+    let accept_on = |fd| thread::current().idle(|| accept(fd, flags));
+    match listener
+        .duplicate()
+        .and_then(|copy| accept_on(copy.as_raw_fd()))
+    {
+        // Our copy may have taken the last free number.
+        Err(Errno::MFILE) => accept_on(listener.fd_to_poll()),
+        outcome => outcome,
+    }
 }
 
 fn accept(listener: RawFd, flags: SocketFlags) -> Result<(OwnedFd, SocketAddr)> {

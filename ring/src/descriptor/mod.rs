@@ -82,6 +82,12 @@ pub fn kept() -> Vec<RawFd> {
     numbers
 }
 
+/// The lowest of our descriptors from `first` on. Does not allocate.
+pub fn next_kept(first: u32) -> Option<u32> {
+    let numbers = registry::live().map(|(_, number)| number as u32);
+    numbers.filter(|&number| number >= first).min()
+}
+
 /// Frees the number `fd` for the program, by moving our descriptor, if it is one. Says
 /// whether it moved one: a thread that sleeps in `poll` on the old number must then be woken.
 ///

@@ -68,6 +68,13 @@ pub(super) fn is_default(signal: c_int) -> bool {
     ACTIONS.by_signal[signal as usize].handler.load(Acquire) == SIG_DFL
 }
 
+pub(super) fn is_guarded_default(signal: c_int) -> bool {
+    (1..=64).contains(&signal)
+        && is_guarded(signal)
+        && is_default(signal)
+        && exchange(signal, None).is_some_and(|it| it.handler == ACTIONS.wrapper.load(Relaxed))
+}
+
 fn is_guarded(signal: c_int) -> bool {
     ACTIONS.guarded.load(Relaxed) & bit(signal) != 0
 }
@@ -101,7 +108,7 @@ pub(super) fn take(signal: c_int) -> Disposition {
     }
     match handler {
         SIG_DFL if FATAL & bit(signal) != 0 => Disposition::Fatal,
-        SIG_DFL => Disposition::Ignore,
+        SIG_DFL | SIG_IGN => Disposition::Ignore,
         // SAFETY: the program installed it as a handler. One that takes a single argument ignores
         // the other two.
         _ => Disposition::Handle(unsafe { std::mem::transmute::<usize, Handler>(handler) }),
@@ -120,6 +127,7 @@ pub fn install(
         return real(new.as_ref());
     };
     let (handler, flags) = (action.handler.load(Acquire), action.flags.load(Relaxed));
+    let mut unwrapped = None;
     // A `vfork` child shares our table, but not the kernel's.
     if let Some(new) = new.as_mut().filter(|_| !thread::is_vfork_child()) {
         let is_default = new.sa_sigaction == SIG_DFL;
@@ -131,9 +139,14 @@ pub fn install(
             }
             new.sa_sigaction = wrapper as usize;
             new.sa_flags = wrapper_flags(new.sa_flags, is_default);
+        } else {
+            unwrapped = Some(new.sa_sigaction);
         }
     }
     let mut old = real(new.as_ref())?;
+    if let Some(handler) = unwrapped {
+        action.handler.store(handler, Release);
+    }
     if old.sa_sigaction == wrapper as usize {
         old.sa_sigaction = handler;
         old.sa_flags = old.sa_flags & !OUR_FLAGS | flags & OUR_FLAGS;
@@ -180,8 +193,12 @@ pub fn guard_defaults() {
             continue;
         };
         let action = &ACTIONS.by_signal[signal as usize];
+        // Another thread may be installing a handler.
+        let unless_handled = |handler| (handler <= SIG_IGN).then_some(SIG_DFL);
+        if (action.handler.fetch_update(AcqRel, Acquire, unless_handled)).is_err() {
+            continue;
+        }
         action.flags.store(old.flags as c_int, Relaxed);
-        action.handler.store(SIG_DFL, Release);
         let guard = KernelAction {
             handler: ACTIONS.wrapper.load(Relaxed),
             flags: u64::from((wrapper_flags(old.flags as c_int, true) | SA_RESTORER) as u32),

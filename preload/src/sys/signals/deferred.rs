@@ -18,6 +18,9 @@ const FIRST_REAL_TIME: c_int = 32;
 /// Any more go back to the end of the kernel's queue.
 const MOST: usize = 8;
 
+/// The signals that stay unblocked meanwhile.
+const UNBLOCKABLE: u64 = FAULTS | kernel::GLIBC_SIGNALS | bit(libc::SIGKILL) | bit(libc::SIGSTOP);
+
 #[derive(Clone, Copy)]
 struct Arrival {
     info: siginfo_t,
@@ -51,6 +54,14 @@ impl Deferred {
     /// The arguments must be the kernel's own, and `self` the calling thread's.
     pub(super) unsafe fn defer(&self, info: *mut siginfo_t, context: *mut ucontext_t) {
         kernel::block_signals();
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.is_pending() && *mask_in(context) | UNBLOCKABLE == u64::MAX {
+                // A fault signal has been sent while the others are blocked. It waits with them.
+                send_to_self((*info).si_signo, info);
+                return *mask_in(context) |= bit((*info).si_signo);
+            }
+        }
         let mut index = self.count.load(Relaxed);
         if index == MOST {
             index -= 1;
@@ -65,7 +76,7 @@ impl Deferred {
                 mask,
                 return_mask: mask,
             };
-            *mask_in(context) |= !(FAULTS | kernel::GLIBC_SIGNALS);
+            *mask_in(context) |= !UNBLOCKABLE;
             arch::interrupt_syscall(&mut (*context).uc_mcontext);
         }
         self.count.store(index + 1, Relaxed);

@@ -10,6 +10,7 @@ mod wait_mask;
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 pub use actions::{
     KernelAction, guard_defaults, hide_wrapper, install, set_wrapper, unguard_defaults,
@@ -23,7 +24,7 @@ use super::{kernel, thread};
 
 pub type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
 
-/// These cannot wait: returning from the handler would repeat the fault.
+/// These cannot wait unless another process sent them: returning from the handler would repeat the fault.
 const FAULTS: u64 = bit(libc::SIGSEGV)
     | bit(libc::SIGBUS)
     | bit(libc::SIGFPE)
@@ -51,7 +52,10 @@ pub enum Disposition {
 /// The arguments must be those that the wrapper was called with.
 pub unsafe fn classify(signal: c_int, info: *mut siginfo_t, context: *mut c_void) -> Disposition {
     if let Some(thread) = thread::known() {
-        if thread.presence.is_inside() && bit(signal) & FAULTS == 0 {
+        // SAFETY: the caller's promise. A signal with such a code was sent, and names its sender.
+        let is_sent =
+            || unsafe { (*info).si_code <= 0 && (*info).si_pid() != kernel::process_id() };
+        if thread.presence.is_inside() && (bit(signal) & FAULTS == 0 || is_sent()) {
             // SAFETY: the caller's promise.
             unsafe { thread.deferred.defer(info, context.cast()) };
             thread.waker.wake();
@@ -85,19 +89,36 @@ pub unsafe fn take_default_action(signal: c_int, info: *mut siginfo_t, context: 
     }
 }
 
-/// Has the kernel send `SIGKILL` after `seconds`, in case the last work before a death hangs.
-pub fn set_death_timer(seconds: i64) {
+/// Runs the last `work` before a death. If that hangs, the kernel sends `SIGKILL` after `limit`.
+pub fn with_time_limit(limit: Duration, work: impl FnOnce()) {
     // SAFETY: zeroes are a valid `sigevent`, and the calls get the structures that they expect.
-    unsafe {
+    let timer = unsafe {
         let (mut event, mut timer) = (std::mem::zeroed::<libc::sigevent>(), 0 as c_int);
         (event.sigev_notify, event.sigev_signo) = (libc::SIGEV_SIGNAL, libc::SIGKILL);
         let clock = libc::CLOCK_MONOTONIC as usize;
         let arguments = [clock, &raw const event as usize, &raw mut timer as usize];
-        if syscall(libc::SYS_timer_create, arguments).is_ok() {
-            let schedule = [0, 0, seconds, 0];
+        syscall(libc::SYS_timer_create, arguments).map(|_| {
+            let schedule = [Duration::ZERO, limit].map(kernel::timespec);
             let arguments = [timer as usize, 0, &raw const schedule as usize];
             let _ = syscall(libc::SYS_timer_settime, arguments);
+            timer as usize
+        })
+    };
+    work();
+    // A core dump may take longer.
+    // SAFETY: it takes no pointer.
+    let _ = timer.and_then(|timer| unsafe { syscall(libc::SYS_timer_delete, [timer]) });
+}
+
+/// After the process has sent itself `signal`. Without our guard, a fatal one would have ended it
+/// within that call, whichever thread the kernel chose; so the caller takes it too.
+pub fn die_if_fatal(signal: c_int) {
+    if actions::is_guarded_default(signal) {
+        let mask = kernel::block_signals();
+        if mask & bit(signal) == 0 {
+            kernel::signal_thread(kernel::thread_id(), signal);
         }
+        kernel::set_signal_mask(mask);
     }
 }
 

@@ -37,7 +37,12 @@ pub fn spread(group: &Group, tcp: &Tcp, registry: &mut Registry, slices: Slices)
     }
     for &key in &keys {
         let own = plan.iter().filter(|(_, _, users)| users.contains(&key));
-        registry.listeners[key].lanes = SourceSet(own.fold(0, |set, (it, ..)| set | 1 << it.index));
+        let lanes = SourceSet(own.fold(0, |set, (lane, ..)| set | 1 << lane.index));
+        let before = std::mem::replace(&mut registry.listeners[key].lanes, lanes);
+        if !lanes.without(before).is_empty() {
+            // Threads that already wait on the listener do not know of its new lanes.
+            thread::wake_all();
+        }
     }
     // Every lane gives up its old slices before any takes new ones.
     for grows in [false, true] {
@@ -88,8 +93,6 @@ fn open(
     drop(locked);
     if !is_open {
         lane.hold_port(group.address.port, &first.file)?;
-        // Threads that already wait on the listener do not know of this lane.
-        thread::wake_all();
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ use warmwire_stack::State as Phase;
 
 use super::{Binding, Fresh, Stage, TcpSocket, Unconnected, transfer};
 use crate::descriptors::{Entry, File, Reason};
+use crate::readiness::Watch;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::{heap, kernel};
 use crate::tcp::{Tcp, listener};
@@ -121,8 +122,10 @@ fn send_syn(tcp: &Tcp, fresh: &mut Fresh, given: SocketAddr) -> Result<(), Reaso
     {
         return Err(Reason::Call);
     }
-    // Only the kernel knows whether such a watch has fired already.
-    if attributes.watches.iter().any(|watch| watch.is_one_shot()) {
+    // Only the kernel knows whether a one-shot watch has fired already, and a watch cannot be taken
+    // out of its set once the number that it was added under is closed.
+    let must_stay = |watch: &Watch| watch.is_one_shot() || !attributes.file.has_number(watch.fd);
+    if attributes.watches.iter().any(must_stay) {
         return Err(Reason::Epoll);
     }
     if heap::is_short() {
