@@ -116,10 +116,10 @@ impl Barrier {
         let mut turns = FIRST_ATTEMPT;
         loop {
             me.0.store(IDLE, Release);
-            let mut deadline = match self.pauser.load(Relaxed) == me.address() {
-                true => self.deadline.lock(),
-                false => self.exclude(),
-            };
+            // The caller's own pause may still linger. Only under the lock can no other replace it.
+            let is_own = |_: &_| self.pauser.load(Relaxed) == me.address();
+            let own = Some(self.deadline.lock()).filter(is_own);
+            let mut deadline = own.unwrap_or_else(|| self.exclude());
             *deadline = None;
             me.0.store(ACTIVE, Release);
             self.pauser.store(me.address(), Relaxed);
