@@ -1,0 +1,7 @@
+//! The tests, one file for each mechanism.
+
+mod biased_lock;
+mod fork;
+mod pause;
+mod table;
+mod wake_up;
