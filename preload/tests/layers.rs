@@ -40,7 +40,11 @@ fn faults(path: &Path, text: &str) -> Vec<String> {
     }
     let depth = parts.len() - usize::from(parts.last() == Some(&"mod.rs"));
     let outside_tests = code.split("#[cfg(test)]").next().unwrap();
-    if outside_tests.contains(&"super::".repeat(depth)) {
+    // A glob is an inline module's way to its own file.
+    if outside_tests
+        .replace("super::*", "")
+        .contains(&"super::".repeat(depth))
+    {
         faults.push("reaches another layer through super".into());
     }
     if code.contains("asm!") && !path.starts_with("sys/arch") {

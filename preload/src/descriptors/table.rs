@@ -163,6 +163,10 @@ impl<T: Description> Table<T> {
                 .is_some_and(|old| old.file().entry().is_claimed()),
         );
         match (&result, source, &old) {
+            // A real `close` of this number may be under way, so the file must not rely on it.
+            (Ok(_), Some(new), _) if !new.file().entry().is_claimed() => {
+                ENTRIES.set(fd, new.file().entry())
+            }
             (Ok(_), Some(new), _) | (Err(_), _, Some(new)) => slot.put(new.clone()),
             (Ok(_), None, _) => ENTRIES.set(fd, Entry::Foreign),
             (Err(_), _, None) => ENTRIES.set(fd, before),

@@ -10,7 +10,6 @@ use super::open::Inherited;
 use super::{Epoll, Open, Process, retire};
 use crate::descriptors::{Description, ENTRIES, Entry, Reason};
 use crate::readiness::EpollSet;
-use crate::sys::pause::Paused;
 use crate::sys::sync::Arc;
 use crate::sys::{log, thread};
 use crate::transport::{Event, Inheritance};
@@ -18,9 +17,12 @@ use crate::transport::{Event, Inheritance};
 /// How long other threads wait for the program's own fork handlers, which may be waiting for them.
 const OTHER_HANDLERS: Duration = Duration::from_millis(50);
 
+/// glibc takes its own locks after our handler, and a paused thread may hold one: its signal handler
+/// may have interrupted `malloc`, and be using a socket. So the pause ends by itself after this long.
+const LONGEST_FORK: Duration = Duration::from_secs(5);
+
 /// A fork under way.
 pub struct Forking {
-    paused: Paused<'static>,
     parent: Option<&'static Process>,
     /// The child's end of its channel to the parent.
     channel: Option<OwnedFd>,
@@ -36,11 +38,9 @@ pub fn hold_back_other_threads() {
 pub fn prepare() -> Forking {
     let paused = thread::pause_others();
     let parent = Process::current();
-    Forking {
-        channel: parent.and_then(share_with_child),
-        parent,
-        paused,
-    }
+    let channel = parent.and_then(share_with_child);
+    paused.linger(LONGEST_FORK);
+    Forking { parent, channel }
 }
 
 fn share_with_child(process: &'static Process) -> Option<OwnedFd> {
@@ -62,8 +62,19 @@ fn share_with_child(process: &'static Process) -> Option<OwnedFd> {
 }
 
 impl Forking {
-    pub fn finish_in_child(self) {
-        thread::keep_only_current(self.paused);
+    pub fn finish_in_parent(self) {
+        thread::resume_others();
+    }
+
+    /// # Safety
+    /// The caller must be the child.
+    pub unsafe fn finish_in_child(self) {
+        if !thread::are_others_paused() {
+            // Our state may be half changed. Without a `Process`, the child leaves it alone.
+            return;
+        }
+        // SAFETY: a forked child has one thread.
+        unsafe { thread::keep_only_current() };
         let Some(parent) = self.parent else {
             return;
         };

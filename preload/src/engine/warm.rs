@@ -24,6 +24,8 @@ use crate::transport::Event;
 
 /// Our descriptors count against the hard limit. Below this they would be most of the program's.
 const LEAST_OPEN_FILES: u64 = 128;
+/// In MiB. With less, our rings and reserve would take much of what the program may map.
+const LEAST_ADDRESS_SPACE: usize = 256;
 
 /// Why the process runs on the kernel. Each displays as cause and cure.
 #[derive(Debug, thiserror::Error)]
@@ -36,6 +38,10 @@ pub(super) enum Obstacle {
     NoInterface,
     #[error("the hard limit on open files is {0}; raise it to {LEAST_OPEN_FILES} or more")]
     FewDescriptors(u64),
+    #[error(
+        "under {LEAST_ADDRESS_SPACE} MiB of memory may still be mapped; check `ulimit -v` and `ulimit -d`"
+    )]
+    LittleMemory,
     #[error("{0}: {1}; check the limits on open files, processes and memory")]
     System(&'static str, io::Error),
     #[error(transparent)]
@@ -100,6 +106,9 @@ impl Process {
         }
         if let Some(limit @ ..LEAST_OPEN_FILES) = getrlimit(Resource::Nofile).maximum {
             return Err(Obstacle::FewDescriptors(limit));
+        }
+        if !heap::has_address_space(LEAST_ADDRESS_SPACE << 20) {
+            return Err(Obstacle::LittleMemory);
         }
         during("cannot set memory aside", heap::map_reserve())?;
         let rules = leak_once(&mut lineage.rules, || {

@@ -25,13 +25,14 @@ extern "C" fn before_fork() {
 
 extern "C" fn after_fork_in_parent() {
     if let Some(forking) = FORKING.take() {
-        call::resume(|| drop(ManuallyDrop::into_inner(forking)));
+        call::resume(|| ManuallyDrop::into_inner(forking).finish_in_parent());
     }
 }
 
 extern "C" fn after_fork_in_child() {
     if let Some(forking) = FORKING.take() {
-        call::resume(|| ManuallyDrop::into_inner(forking).finish_in_child());
+        // SAFETY: this handler runs in the child.
+        call::resume(|| unsafe { ManuallyDrop::into_inner(forking).finish_in_child() });
     }
 }
 

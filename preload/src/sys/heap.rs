@@ -11,7 +11,8 @@ use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use dlmalloc::Dlmalloc;
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::process::{Resource, getrlimit};
 
 use super::sync::Mutex;
 
@@ -66,6 +67,21 @@ pub fn map_reserve() -> rustix::io::Result<()> {
         *large = start.expose_provenance()..start.addr() + LARGE_RESERVE;
     }
     Ok(())
+}
+
+/// Whether the process's limits allow it to map `size` more bytes.
+pub fn has_address_space(size: usize) -> bool {
+    let is_limited = |resource| getrlimit(resource).current.is_some();
+    let (access, flags) = (
+        ProtFlags::READ | ProtFlags::WRITE,
+        MapFlags::PRIVATE | MapFlags::NORESERVE,
+    );
+    // SAFETY: the kernel chooses the address, and the mapping is never used.
+    !(is_limited(Resource::As) || is_limited(Resource::Data))
+        || unsafe {
+            mmap_anonymous(ptr::null_mut(), size, access, flags).and_then(|at| munmap(at, size))
+        }
+        .is_ok()
 }
 
 /// Whether `size` bytes could be allocated without the reserve.

@@ -21,6 +21,9 @@ const IDLE: u8 = 2;
 const FIRST_ATTEMPT: u32 = 256;
 const LONGEST_ATTEMPT: u32 = 2048;
 const RETRY: Duration = Duration::from_micros(500);
+/// How often a thread looks whether a lingering pause is over.
+const FIRST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
 
 /// Where one thread is.
 #[derive(Default)]
@@ -95,6 +98,7 @@ impl Barrier {
 
     /// Waits until there is no pause, and keeps one from starting.
     pub fn exclude(&self) -> MutexGuard<'_, Option<Instant>> {
+        let mut nap = FIRST_NAP;
         loop {
             let mut deadline = self.deadline.lock();
             if deadline.is_none_or(|deadline| now() >= deadline) {
@@ -104,7 +108,25 @@ impl Barrier {
                 return deadline;
             }
             drop(deadline);
-            kernel::sleep(Duration::from_micros(50));
+            kernel::sleep(nap);
+            nap = LONGEST_NAP.min(nap + nap / 4);
+        }
+    }
+
+    /// Whether the caller's pause still holds, or lingers with no thread having passed it.
+    pub fn is_paused_by(&self, me: &Presence) -> bool {
+        self.pauser.load(Acquire) == me.address()
+    }
+
+    /// Ends the caller's lingering pause, unless that has run out.
+    pub fn end_lingering(&self, me: &Presence) {
+        if !self.is_paused_by(me) {
+            return;
+        }
+        let mut deadline = self.deadline.lock();
+        if self.is_paused_by(me) {
+            *deadline = None;
+            self.pauser.store(0, Release);
         }
     }
 

@@ -1,6 +1,6 @@
 //! A record for each thread that has used the library.
 
-use std::cell::Cell;
+use std::cell::{Cell, UnsafeCell};
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::OnceLock;
@@ -49,18 +49,27 @@ pub struct Thread {
 
 /// All the threads. A forked child starts again with only its own.
 struct Threads {
-    barrier: Barrier,
+    barrier: UnsafeCell<Barrier>,
     newest: AtomicPtr<Thread>,
     spawns: AtomicU32,
     key: OnceLock<Option<libc::pthread_key_t>>,
 }
 
+// SAFETY: the barrier is `Sync`, and is replaced only in a process with one thread.
+unsafe impl Sync for Threads {}
+
 static THREADS: Threads = Threads {
-    barrier: Barrier::new(),
+    barrier: UnsafeCell::new(Barrier::new()),
     newest: AtomicPtr::new(ptr::null_mut()),
     spawns: AtomicU32::new(0),
     key: OnceLock::new(),
 };
+
+#[inline(always)]
+fn barrier() -> &'static Barrier {
+    // SAFETY: see `Sync` above.
+    unsafe { &*THREADS.barrier.get() }
+}
 
 /// The calling thread's record, if it has one.
 #[inline(always)]
@@ -113,7 +122,7 @@ pub fn wake_all() {
 pub fn pause_others() -> Paused<'static> {
     let others = || all().filter(|thread| !thread.is_current());
     let presences = || others().map(|thread| &thread.presence);
-    THREADS.barrier.pause(&current().presence, presences)
+    barrier().pause(&current().presence, presences)
 }
 
 /// Gets every paused thread out of `poll`, which would otherwise go on using its old numbers.
@@ -126,8 +135,21 @@ pub fn recall_sleepers(_: &Paused) {
     }
 }
 
+/// Ends the caller's lingering pause.
+pub fn resume_others() {
+    barrier().end_lingering(&current().presence);
+}
+
+/// Whether no other thread has come inside since the caller paused them.
+pub fn are_others_paused() -> bool {
+    barrier().is_paused_by(&current().presence)
+}
+
 /// In a forked child: the other threads are gone, and the caller's eventfd is its parent's.
-pub fn keep_only_current(paused: Paused) {
+///
+/// # Safety
+/// The process must have one thread, which is not in the middle of a pause of its own.
+pub unsafe fn keep_only_current() {
     let old = current();
     let new = &*Box::leak(Box::new(Thread {
         stack: old.stack,
@@ -137,7 +159,8 @@ pub fn keep_only_current(paused: Paused) {
     THREADS.newest.store(ptr::from_ref(new).cast_mut(), Release);
     THREADS.spawns.store(0, Relaxed);
     new.take_over();
-    drop(paused);
+    // SAFETY: the caller's promise. A thread that no longer exists may have held its mutex.
+    unsafe { THREADS.barrier.get().write(Barrier::new()) };
     new.enter();
     // A child starts with no signal pending.
     kernel::set_signal_mask(old.deferred.discard().unwrap_or(mask));
@@ -151,7 +174,7 @@ fn register() -> &'static Thread {
     let saved = unsafe { *libc::__errno_location() };
     // A signal handler may have come first.
     let thread = known().unwrap_or_else(|| {
-        let no_pause = THREADS.barrier.exclude();
+        let no_pause = barrier().exclude();
         let free = records().find(|thread| thread.id.load(Relaxed) == 0);
         let thread = free.unwrap_or_else(|| {
             let thread = Box::leak(Box::new(Thread {
@@ -181,7 +204,7 @@ fn register() -> &'static Thread {
 extern "C" fn unregister(_: *mut c_void) {
     let mask = kernel::block_signals();
     if let Some(thread) = known() {
-        let _no_pause = THREADS.barrier.exclude();
+        let _no_pause = barrier().exclude();
         arch::set_thread_word(ptr::null());
         // It may have been cancelled in `system`.
         let spawns = thread.spawns.swap(0, Relaxed);
@@ -234,18 +257,18 @@ impl Thread {
 
     #[inline(always)]
     pub(super) fn enter(&self) {
-        THREADS.barrier.enter(&self.presence);
+        barrier().enter(&self.presence);
     }
 
     /// Lets a pause begin. For a thread that stays inside for long, and now holds no lock.
     #[inline(always)]
     pub fn allow_pause(&self) {
-        THREADS.barrier.obey(&self.presence);
+        barrier().obey(&self.presence);
     }
 
     /// Runs a blocking system call, which no pause then waits for. The caller holds no lock.
     pub fn idle<T>(&self, call: impl FnOnce() -> T) -> T {
-        THREADS.barrier.idle(&self.presence, call)
+        barrier().idle(&self.presence, call)
     }
 
     /// Makes the thread check again whatever it waits for.
