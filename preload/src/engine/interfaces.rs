@@ -1,12 +1,14 @@
 //! Chooses interfaces, and opens lanes on them.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use rustix::thread::CapabilitySet;
 use warmwire_host::network::Link;
 use warmwire_ring::{Backend, Interface, Opened, RingConfig};
 
-use super::Engine;
 use super::warm::{Obstacle, during};
-use crate::descriptors::Reason;
+use super::{Engine, Open, Process};
+use crate::descriptors::{ENTRIES, Reason};
 use crate::lane::{Lane, Topic};
 use crate::sys::settings::settings;
 use crate::sys::{self, kernel};
@@ -47,11 +49,12 @@ impl Engine {
             && self.host.is_filtered(true)
     }
 
-    /// A verbs device gives no more rules to a process that has dropped its privileges, as servers
-    /// may before they listen. Such a lane, if still unused, makes way for one on `packet`.
+    /// A server may drop its privileges before it listens. A verbs lane then gets rules only through
+    /// the keeper. One that cannot, if still unused, makes way for one on `packet`.
     pub fn before_listen(&'static self) {
         let is_powerless = |lane: &&Lane| {
             lane.capabilities.backend == Backend::Verbs
+                && !lane.delegates_rules
                 && !may_open_rings()
                 && !(self.process).any_usage(lane, |it| it.has_listeners || it.has_connections)
         };
@@ -108,9 +111,17 @@ impl Engine {
         };
         if may_open_rings() {
             match warmwire_ring::open(interface, config(settings().backend, None)) {
+                Err(why) if may_be_taken && insists_on_verbs() => {
+                    tracing::warn!("using packet in place of the {why}")
+                }
                 Err(why) if may_be_taken => tracing::info!("passed over the {why}"),
                 outcome => return Ok(outcome?),
             }
+        } else if insists_on_verbs() {
+            tracing::warn!(
+                "using packet in place of verbs on {}: opening a queue pair needs CAP_NET_RAW, which this process has dropped",
+                interface.name
+            );
         }
         let socket = during(
             "cannot get a packet socket from the keeper",
@@ -121,6 +132,36 @@ impl Engine {
             config(Some(Backend::Packet), Some(socket)),
         )?)
     }
+}
+
+/// Opens a forked child's lanes now, if they would be on `verbs` and it is about to lose the right to
+/// open them. That is slow, so it is done only for a child that has a listener, or if `verbs` was named.
+pub fn before_privilege_drop() {
+    let Some(process) = Process::current().filter(|it| it.engine().is_none() && it.is_self())
+    else {
+        return;
+    };
+    let ancestor = process.lineage.lock().host;
+    let is_listener = |open: &Open| matches!(open, Open::Socket(socket) if socket.is_listener());
+    let has_listener = || {
+        (ENTRIES.iter()).any(|(fd, _)| process.table.hold(fd).is_some_and(|it| is_listener(&it)))
+    };
+    if ancestor.is_some_and(|host| host.has_used_verbs.load(Relaxed))
+        && (settings().backend == Some(Backend::Verbs) || has_listener())
+        && may_open_rings()
+        // It may have changed its root directory first.
+        && rustix::fs::stat(c"/dev/infiniband").is_ok()
+    {
+        process.warm();
+    }
+}
+
+/// Whether the user must be told that a lane is not on `verbs`. A library that stands in for
+/// libibverbs never serves a process without privileges, so there it takes `WARMWIRE_REQUIRE` too.
+fn insists_on_verbs() -> bool {
+    let settings = settings();
+    settings.backend == Some(Backend::Verbs)
+        && (settings.require || settings.verbs_library.is_none())
 }
 
 pub(super) fn is_chosen(link: &Link) -> bool {

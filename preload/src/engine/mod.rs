@@ -16,6 +16,7 @@ mod warm;
 
 use std::sync::OnceLock;
 
+pub use interfaces::before_privilege_drop;
 pub use open::{Epoll, Open};
 pub use process::{Process, has_warmed, is_active};
 pub use warm::refuse;

@@ -17,6 +17,7 @@ preludes! {
     _exit, _Exit, quick_exit => |_| before_exit();
     daemon => |_| if_warm(|| retire::before_unseen_end(Reason::Fork));
     pthread_exit, thrd_exit => |_| before_thread_exit();
+    setuid, seteuid, setreuid, setresuid => |_| before_privilege_drop();
 }
 
 fn if_warm(action: impl FnOnce()) {
@@ -37,6 +38,12 @@ pub(super) fn before_exit() {
 
 pub(super) fn before_thread_exit() {
     if_warm(retire::before_thread_exit);
+}
+
+pub(super) fn before_privilege_drop() {
+    if engine::is_active() && !engine::has_warmed() {
+        aside(engine::before_privilege_drop);
+    }
 }
 
 pub(super) fn before_leaving(reason: Reason) {
@@ -105,6 +112,7 @@ hooks! {
         Some(control(option, first, second, || prctl::real(option, first, second, third, fourth)))
     }
     fn capset(header: *mut c_void, data: *const c_void) -> c_int where true => {
+        before_privilege_drop();
         Some(without_service_thread(|| capset::real(header, data)))
     }
     fn unshare(kinds: c_int) -> c_int where true => {

@@ -118,12 +118,12 @@ unsafe fn dispatch(
             SYS_prctl => process::control(a as _, b as _, c as _, real),
             SYS_unshare => process::enter(a as _, real),
             SYS_setns => process::enter(process::kinds_of(a as _, b as _), real),
-            SYS_capset
-            | SYS_setuid
-            | SYS_setgid
-            | SYS_setreuid
+            SYS_capset | SYS_setuid | SYS_setreuid | SYS_setresuid => {
+                process::before_privilege_drop();
+                without_service_thread(real)
+            }
+            SYS_setgid
             | SYS_setregid
-            | SYS_setresuid
             | SYS_setresgid
             | SYS_setgroups
             | SYS_landlock_restrict_self => without_service_thread(real),

@@ -24,6 +24,8 @@ pub struct Host {
     pub network: Mutex<Network>,
     pub diag: Mutex<Diag>,
     pub service: ServiceEvents,
+    /// Some lane has [delegated its rules](super::Lane::delegates_rules), and so a child's can too.
+    pub has_used_verbs: AtomicBool,
     /// New sockets may be offloaded.
     is_open: AtomicBool,
     pub(super) has_heavy_fence: bool,
@@ -45,6 +47,7 @@ impl Host {
             network: Mutex::new(network),
             diag: Mutex::new(Diag::open()?),
             service,
+            has_used_verbs: AtomicBool::new(false),
             is_open: AtomicBool::new(false),
             has_heavy_fence: sync::register_heavy_fence(),
             filtered: Default::default(),

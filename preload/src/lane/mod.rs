@@ -15,6 +15,7 @@ mod source;
 mod tap;
 mod traffic;
 
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 pub use guard::{Attached, Guard};
@@ -38,6 +39,8 @@ pub struct Lane {
     pub interface: Interface,
     pub capabilities: Capabilities,
     pub host: &'static Host,
+    /// Its ring is on `verbs`, and the keeper adds the rules that this process lacks the privilege for.
+    pub delegates_rules: bool,
     /// A protocol needs the service thread on every tick, so that thread must not go to sleep.
     pub needs_ticks: AtomicBool,
     pub waits: WaitCounts,
@@ -51,8 +54,13 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(host: &'static Host, index: u8, interface: Interface, opened: Opened) -> Lane {
+    pub fn new(host: &'static Host, index: u8, interface: Interface, mut opened: Opened) -> Lane {
+        let install =
+            Box::new(|device: BorrowedFd<'_>, rule: &_| host.keeper.install(device, rule));
+        let delegates_rules = opened.steering.delegate_to(install);
+        host.has_used_verbs.fetch_or(delegates_rules, Relaxed);
         Lane {
+            delegates_rules,
             index,
             interface,
             capabilities: opened.ring.capabilities(),

@@ -21,12 +21,12 @@ const MOST_FLOW_RULES: usize = 128;
 #[derive(Default)]
 pub(super) struct Installed {
     rules: BTreeSet<Rule>,
-    /// The keeper's permission to silence each listener's port.
+    /// The keeper's permission to silence and steer each listener's port.
     holds: Vec<(u16, Hold)>,
 }
 
 pub(super) fn hold_port(lane: &TcpLane, port: u16, listener: &File) -> io::Result<()> {
-    if lane.host.privileges.net_admin {
+    if lane.host.privileges.net_admin || lane.delegates_rules {
         let hold = listener.with_fd(|fd| Ok(lane.host.keeper.hold(kernel::borrow(fd))))??;
         lane.rules.lock().holds.push((port, hold));
     }

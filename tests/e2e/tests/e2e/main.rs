@@ -60,8 +60,12 @@ fn resume(peer: &mut Process) {
 
 /// What `warmwire stat` says of each lane of a process.
 fn lanes(process: &Process) -> Vec<Value> {
+    lanes_of(process.id())
+}
+
+fn lanes_of(process: u32) -> Vec<Value> {
     let mut stat = Command::new(library("warmwire"));
-    let report = run(stat.args(["stat", "--json", &process.id().to_string()])).success();
+    let report = run(stat.args(["stat", "--json", &process.to_string()])).success();
     let report: Value = serde_json::from_str(&report.stdout).expect("JSON");
     report["processes"][0]["lanes"]
         .as_array()

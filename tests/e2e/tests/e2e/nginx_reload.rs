@@ -55,7 +55,7 @@ fn reloads_under_load_fail_no_request_and_leak_nothing(backend: Backend) {
     stage.server.assert_nothing_is_left();
 }
 
-fn wait_for_new_workers(nginx: &mut Process, old: &[u32]) -> Vec<u32> {
+pub fn wait_for_new_workers(nginx: &mut Process, old: &[u32]) -> Vec<u32> {
     let mut workers = Vec::new();
     nginx.wait_until("it has only new workers", |nginx| {
         workers = usage::children(nginx.id());
