@@ -171,7 +171,7 @@ fn workers_that_inherit_a_listener_and_drop_root_get_verbs_unasked() {
         .args(workers)
         .arg("hang")
         .env_remove("WARMWIRE_BACKEND");
-    let mut server = Process::spawn(server.env("WARMWIRE_REQUIRE", "1"));
+    let mut server = Process::spawn(&mut server);
     server.wait_for_output("ready\nready\n");
     assert_all_serve(&stage, &mut server, &["a", "b"]);
     for worker in usage::children(server.id()) {
