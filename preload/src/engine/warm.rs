@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::process::{Resource, getrlimit};
 use warmwire_host::keeper::{Door, Launcher};
 use warmwire_host::network::{Network, RouteQuery};
+use warmwire_host::platform::{self, TooOld};
 use warmwire_host::rules::{Rules, RulesError};
 use warmwire_ring::OpenError;
 
@@ -30,6 +31,8 @@ const LEAST_ADDRESS_SPACE: usize = 256;
 /// Why the process runs on the kernel. Each displays as cause and cure.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Obstacle {
+    #[error(transparent)]
+    TooOld(#[from] TooOld),
     #[error("the process lacks CAP_NET_RAW; run as root, or grant CAP_NET_RAW and CAP_NET_ADMIN")]
     Unprivileged,
     #[error(
@@ -101,6 +104,7 @@ impl Process {
     }
 
     fn make_engine(&'static self, lineage: &mut Lineage) -> Result<&'static Engine, Obstacle> {
+        platform::check()?;
         if lineage.door.is_none() && !may_open_rings() {
             return Err(Obstacle::Unprivileged);
         }

@@ -5,6 +5,7 @@ use std::io::{IoSlice, IoSliceMut};
 
 use libc::{iovec, off_t, size_t, sockaddr, socklen_t, ssize_t};
 use rustix::io::Errno;
+use warmwire_host::platform::sockets_refuse_nowait;
 
 use super::is_claimed;
 use super::memory;
@@ -114,7 +115,7 @@ unsafe fn vectored(
             Err(Stop::Kernel)
         } else if flags & RWF_NOSIGNAL != 0 {
             leave_to_kernel(On::Number(fd))
-        } else if flags & !known != 0 {
+        } else if flags & !known != 0 || flags & libc::RWF_NOWAIT != 0 && sockets_refuse_nowait() {
             Err(Errno::OPNOTSUPP.into())
         } else {
             transfer(

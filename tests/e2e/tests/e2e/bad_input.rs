@@ -51,15 +51,31 @@ fn with(name: &str, value: &str) -> impl Fn(&Stage) -> Command {
 }
 
 #[test]
+fn a_kernel_that_calls_itself_too_old() {
+    let client = |stage: &Stage| stage.wrapped(&stage.client, &["setarch", "--uname-2.6"], PEER);
+    falls_back(
+        Backend::Packet,
+        client,
+        &["this is Linux 2.6", "needs Linux 5.14"],
+    );
+}
+
+#[test]
 #[ignore = "needs a guest: scripts/test-guests 5.10"]
 fn linux_5_10() {
+    let words = ["this is Linux 5.10", "needs Linux 5.14"];
+    for backend in [Backend::Packet, Backend::Xdp] {
+        falls_back(backend, |stage| stage.client.program(PEER), &words);
+    }
     let _limit = time_limit(PATIENCE);
     let stage = Stage::client_on(Backend::Packet);
     let report = run(stage.client.command(library("warmwire")).arg("doctor"));
     assert_eq!(report.status.code(), Some(1));
-    for words in ["this is Linux 5.10", "needs Linux 5.14"] {
-        assert!(report.stdout.contains(words), "{}", report.stdout);
-    }
+    assert!(
+        words.iter().all(|word| report.stdout.contains(word)),
+        "{}",
+        report.stdout
+    );
 }
 
 #[test]
