@@ -39,7 +39,7 @@ pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>, mask: &mut WaitMask) 
 /// Leaves the call to the kernel if that knows the whole answer.
 pub fn require_ours(fds: impl Iterator<Item = RawFd>) -> Outcome<()> {
     let is_ours = |fd| {
-        shortcut(fd).is_some()
+        (own_process().is_some() && shortcut(fd).is_some())
             || hold(fd).is_ok_and(|(process, open)| match open {
                 Open::Socket(socket) => {
                     socket.is_listener() || matches!(socket.file().entry(), Entry::Connected(_))

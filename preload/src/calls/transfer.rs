@@ -10,46 +10,52 @@ use rustix::io::Errno;
 use super::blocking::{self, Operation};
 use super::{Held, own_process, with_socket};
 use crate::descriptors::{ENTRIES, Entry, Shortcut};
-use crate::sys::outcome::{Outcome, Stop};
+use crate::engine::Process;
+use crate::sys::outcome::{Attempt, Outcome, Stop};
 use crate::transport::{Blocked, Receiving, Sending, Transport};
 
-/// The fast path's way to a connection, which takes no reference and no lock but the lane's.
+/// The way to a connection that takes no reference, and no lock but the lane's. It is not for a
+/// `vfork` child.
 #[inline(always)]
 pub(super) fn shortcut(fd: RawFd) -> Option<(&'static dyn Transport, Shortcut)> {
     let Entry::Connected(shortcut) = ENTRIES.get(fd) else {
         return None;
     };
-    let transport = own_process()?
-        .transports
-        .get(usize::from(shortcut.transport()))?;
-    Some((*transport, shortcut))
+    let transports = &Process::current()?.transports;
+    Some((
+        *transports.get(usize::from(shortcut.transport()))?,
+        shortcut,
+    ))
 }
 
+/// The fast path alone. It is not for a `vfork` child.
 #[inline(always)]
+pub fn try_send(fd: RawFd, buffers: &[IoSlice], flags: c_int) -> Attempt {
+    shortcut(fd).map_or(Attempt::DECLINED, |(it, to)| {
+        it.try_send(fd, to, buffers, flags)
+    })
+}
+
+/// Like [`try_send`].
+#[inline(always)]
+pub fn try_receive(fd: RawFd, buffers: &mut [IoSliceMut], flags: c_int) -> Attempt {
+    shortcut(fd).map_or(Attempt::DECLINED, |(it, to)| {
+        it.try_receive(fd, to, buffers, flags)
+    })
+}
+
 pub fn send(fd: RawFd, buffers: &mut [IoSlice], flags: c_int) -> Outcome<usize> {
-    match shortcut(fd).and_then(|(transport, to)| transport.try_send(fd, to, buffers, flags)) {
-        Some(Ok(sent)) => Ok(sent),
-        Some(Err(stop)) => Err(raise_sigpipe(stop, flags)),
-        None => send_slowly(fd, buffers, flags),
+    match own_process().and_then(|_| try_send(fd, buffers, flags).result()) {
+        Some(result) => Ok(result?),
+        None => with_socket(fd, |held| held.send(buffers, flags)),
     }
 }
 
-#[inline(never)]
-fn send_slowly(fd: RawFd, buffers: &mut [IoSlice], flags: c_int) -> Outcome<usize> {
-    with_socket(fd, |held| held.send(buffers, flags))
-}
-
-#[inline(always)]
 pub fn receive(fd: RawFd, buffers: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
-    match shortcut(fd).and_then(|(transport, to)| transport.try_receive(fd, to, buffers, flags)) {
-        Some(outcome) => outcome,
-        None => receive_slowly(fd, buffers, flags),
+    match own_process().and_then(|_| try_receive(fd, buffers, flags).result()) {
+        Some(result) => Ok(result?),
+        None => with_socket(fd, |held| held.receive(buffers, flags)),
     }
-}
-
-#[inline(never)]
-fn receive_slowly(fd: RawFd, buffers: &mut [IoSliceMut], flags: c_int) -> Outcome<usize> {
-    with_socket(fd, |held| held.receive(buffers, flags))
 }
 
 impl Held<'_> {

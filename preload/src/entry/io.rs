@@ -2,25 +2,86 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::io::{IoSlice, IoSliceMut};
+use std::slice;
 
 use libc::{iovec, off_t, size_t, sockaddr, socklen_t, ssize_t};
 use rustix::io::Errno;
 use warmwire_host::platform::sockets_refuse_nowait;
 
-use super::is_claimed;
-use super::memory;
+use super::{fail, is_claimed, memory};
 use crate::calls::{Held, descriptors, files, transfer, with_socket};
 use crate::descriptors::Reason;
-use crate::sys::call::{aside, call, cancellable};
-use crate::sys::outcome::{Outcome, Stop};
+use crate::sys::call::{aside, call, cancellable, caught, fast};
+use crate::sys::outcome::{Attempt, Outcome, Stop};
 
+unsafe extern "C-unwind" fn try_receive(
+    fd: c_int,
+    buffer: *mut u8,
+    len: usize,
+    flags: c_int,
+) -> Attempt {
+    if !memory::is_ordinary(buffer, len) {
+        return Attempt::DECLINED;
+    }
+    // SAFETY: see the hooks.
+    let buffer = unsafe { slice::from_raw_parts_mut(buffer, len) };
+    caught(|| transfer::try_receive(fd, &mut [IoSliceMut::new(buffer)], flags))
+}
+
+unsafe extern "C-unwind" fn try_send(
+    fd: c_int,
+    buffer: *mut u8,
+    len: usize,
+    flags: c_int,
+) -> Attempt {
+    if !memory::is_ordinary(buffer, len) {
+        return Attempt::DECLINED;
+    }
+    // SAFETY: see the hooks.
+    let buffer = unsafe { slice::from_raw_parts(buffer, len) };
+    caught(|| transfer::try_send(fd, &[IoSlice::new(buffer)], flags))
+}
+
+/// `recv`, which `read` is too.
 #[inline(always)]
+unsafe fn receive_plain(
+    fd: c_int,
+    buffer: *mut c_void,
+    len: size_t,
+    flags: c_int,
+) -> Option<isize> {
+    #[inline(never)]
+    unsafe fn slowly(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Option<isize> {
+        // SAFETY: see the hooks.
+        cancellable(|| unsafe { receive(fd, buffer, len, flags) })
+    }
+    // SAFETY: see the hooks.
+    unsafe {
+        fast(try_receive, fd, buffer.cast(), len, flags).or_else(|| slowly(fd, buffer, len, flags))
+    }
+}
+
+/// `send`, which `write` is too.
+#[inline(always)]
+unsafe fn send_plain(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> Option<isize> {
+    #[inline(never)]
+    unsafe fn slowly(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> Option<isize> {
+        // SAFETY: see the hooks.
+        cancellable(|| unsafe { transmit(fd, buffer, len, flags) })
+    }
+    // SAFETY: see the hooks. The fast path only reads the buffer.
+    unsafe {
+        fast(try_send, fd, buffer.cast_mut().cast(), len, flags)
+            .or_else(|| slowly(fd, buffer, len, flags))
+    }
+}
+
 unsafe fn receive(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Outcome<usize> {
     // SAFETY: see the hooks.
     match unsafe { memory::array_mut(buffer.cast(), len) } {
-        Some(buffer) if flags & libc::MSG_TRUNC == 0 => {
-            transfer::receive(fd, &mut [IoSliceMut::new(buffer)], flags)
-        }
+        Some(buffer) if flags & libc::MSG_TRUNC == 0 => with_socket(fd, |held| {
+            held.receive(&mut [IoSliceMut::new(buffer)], flags)
+        }),
         _ => receive_without_buffer(fd, len, flags),
     }
 }
@@ -33,11 +94,10 @@ fn receive_without_buffer(fd: c_int, len: size_t, flags: c_int) -> Outcome<usize
     })
 }
 
-#[inline(always)]
 unsafe fn transmit(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> Outcome<usize> {
     // SAFETY: see the hooks.
     match unsafe { memory::array(buffer.cast(), len) } {
-        Some(buffer) => transfer::send(fd, &mut [IoSlice::new(buffer)], flags),
+        Some(buffer) => with_socket(fd, |held| held.send(&mut [IoSlice::new(buffer)], flags)),
         None => send_without_buffer(fd, flags),
     }
 }
@@ -180,24 +240,22 @@ preludes! {
 
 hooks! {
     fn read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t where is_claimed(fd) && len as isize > 0 => {
-        cancellable(|| receive(fd, buffer, len, 0))
+        receive_plain(fd, buffer, len, 0)
     }
     fn __read_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t) -> ssize_t where is_claimed(fd) && len <= size => {
         Some(read(fd, buffer, len))
     }
     fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t where is_claimed(fd) => {
-        cancellable(|| receive(fd, buffer, len, flags))
+        receive_plain(fd, buffer, len, flags)
     }
     fn __recv_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t, flags: c_int) -> ssize_t where is_claimed(fd) && len <= size => {
         Some(recv(fd, buffer, len, flags))
     }
     fn recvfrom(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int, address: *mut sockaddr, address_len: *mut socklen_t) -> ssize_t where is_claimed(fd) => {
-        cancellable(|| {
-            let received = receive(fd, buffer, len, flags)?;
-            if !address.is_null() {
-                memory::write_value(&[], address.cast(), address_len)?;
-            }
-            Ok(received)
+        // A connected TCP socket gives no address.
+        receive_plain(fd, buffer, len, flags).and_then(|received| match received >= 0 && !address.is_null() {
+            true => memory::write_value(&[], address.cast(), address_len).map_or_else(|error| fail(error.raw_os_error()), |()| Some(received)),
+            false => Some(received),
         })
     }
     fn __recvfrom_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t, flags: c_int, address: *mut sockaddr, address_len: *mut socklen_t) -> ssize_t where is_claimed(fd) && len <= size => {
@@ -213,18 +271,16 @@ hooks! {
         vectored(scatter, fd, vectors, count, flags)
     }
     fn write(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t where is_claimed(fd) && len as isize >= 0 => {
-        cancellable(|| transmit(fd, buffer, len, 0))
+        send_plain(fd, buffer, len, 0)
     }
     fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t where is_claimed(fd) => {
-        cancellable(|| transmit(fd, buffer, len, flags))
+        send_plain(fd, buffer, len, flags)
     }
     fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, address: *const sockaddr, address_len: socklen_t) -> ssize_t where is_claimed(fd) => {
-        cancellable(|| {
-            if !address.is_null() && address_len > 1 {
-                memory::address(address, address_len)?;
-            }
-            transmit(fd, buffer, len, flags)
-        })
+        match (!address.is_null() && address_len > 1).then(|| memory::address(address, address_len)) {
+            Some(Err(error)) => fail(error.raw_os_error()),
+            _ => send_plain(fd, buffer, len, flags),
+        }
     }
     fn writev(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t where is_claimed(fd) => {
         vectored(gather, fd, vectors, count, 0)

@@ -22,6 +22,12 @@ pub fn is_plausible<T>(pointer: *const T) -> bool {
     pointer.addr() as isize >= 4096
 }
 
+/// True of a buffer that is not empty, not plainly bad, and within the cap on one transfer.
+#[inline(always)]
+pub fn is_ordinary(buffer: *const u8, len: usize) -> bool {
+    is_plausible(buffer) && (1..=MOST_BYTES).contains(&len)
+}
+
 pub unsafe fn read<T: Copy>(pointer: *const T) -> Result<T> {
     // SAFETY: see the module.
     is_plausible(pointer)

@@ -17,6 +17,16 @@ pub(super) struct Protocols(Vec<NonNull<dyn Protocol>>);
 unsafe impl Send for Protocols {}
 
 impl Protocols {
+    /// Visits every protocol but `own`, which is one of them or `()`.
+    #[inline(always)]
+    pub fn each_other<P>(&mut self, own: &mut P, mut visit: impl FnMut(&mut dyn Protocol)) {
+        if self.0.len() > usize::from(size_of::<P>() != 0) {
+            let is_other = |it: &&mut NonNull<_>| !std::ptr::addr_eq(it.as_ptr(), own);
+            // SAFETY: as in `iter`. The one that is borrowed already is left out.
+            (self.0.iter_mut().filter(is_other)).for_each(|it| visit(unsafe { it.as_mut() }));
+        }
+    }
+
     #[inline(always)]
     pub fn iter(&mut self) -> impl Iterator<Item = &mut dyn Protocol> {
         // SAFETY: each is a distinct allocation, and `&mut self` comes from the lane's guard, which
@@ -84,6 +94,17 @@ impl<P: Protocol> Attached<P> {
         self.lock_only().polled()
     }
 
+    /// Runs `action` under [`lock`](Self::lock), without a call to move or drop the guard.
+    #[inline(always)]
+    pub fn with<R>(&self, action: impl FnOnce(&mut Guard<'static, P>) -> R) -> R {
+        let mut guard = self.lock_only();
+        guard.poll();
+        let result = action(&mut guard);
+        guard.release();
+        std::mem::forget(guard);
+        result
+    }
+
     /// Locks the lane for bookkeeping that depends on neither the wire nor the time.
     #[inline(always)]
     pub fn lock_only(&self) -> Guard<'static, P> {
@@ -119,22 +140,37 @@ impl<'a, P: Protocol> Guard<'a, P> {
             state: ManuallyDrop::new(lane.state.lock_unbiased(&thread::current().holder)),
             protocol,
         };
-        guard.state.poll();
+        let (own, state) = guard.split();
+        state.poll(own);
         guard
     }
 
     #[inline(always)]
     fn polled(mut self) -> Self {
+        self.poll();
+        self
+    }
+
+    /// Brings the lane up to date, for the program.
+    #[inline(always)]
+    fn poll(&mut self) {
         let heartbeat = &self.lane.heartbeat;
         heartbeat.store(heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
-        self.state.poll();
-        self
+        let (own, state) = self.split();
+        state.poll(own);
+    }
+
+    /// While the protocol is borrowed, the others must be reached by [`Protocols::each_other`] alone.
+    #[inline(always)]
+    fn split(&mut self) -> (&mut P, &mut State) {
+        // SAFETY: we hold the lane's lock, and `self` is borrowed for as long as the protocol.
+        (unsafe { self.protocol.as_mut() }, &mut self.state)
     }
 
     #[inline(always)]
     pub fn parts(&mut self) -> (&mut P, &mut Port) {
-        // SAFETY: we hold the lane's lock, and the borrow of `self` keeps `Protocols` out of reach.
-        (unsafe { self.protocol.as_mut() }, &mut self.state.port)
+        let (own, state) = self.split();
+        (own, &mut state.port)
     }
 
     #[inline(always)]
@@ -144,7 +180,8 @@ impl<'a, P: Protocol> Guard<'a, P> {
 
     /// Empties the ring, unless frames come faster than we take them.
     pub fn drain(&mut self) {
-        self.state.drain();
+        let (own, state) = self.split();
+        state.drain(own);
     }
 
     /// Lets the ready lists drop the items of removed watches. Call it after adding watches.
@@ -161,7 +198,7 @@ impl<'a, P: Protocol> Guard<'a, P> {
 
     /// Unlocks, and has the next thread that locks the lane wake the service thread.
     pub(super) fn leave_unattended(mut self) {
-        self.state.flush();
+        self.state.flush(&mut ());
         self.state.is_unattended = true;
         ManuallyDrop::new(self).unlock_and_wake(false);
     }
@@ -185,13 +222,16 @@ impl<'a, P: Protocol> Guard<'a, P> {
 impl<P: Protocol> Drop for Guard<'_, P> {
     #[inline(always)]
     fn drop(&mut self) {
-        let (has_output, deadline) = (self.has_output(), self.next_deadline());
-        let state = &mut **self.state;
-        if has_output | state.needs_flush {
-            state.flush();
-        } else {
-            state.note_deadline(deadline);
-        }
+        self.release();
+    }
+}
+
+impl<P: Protocol> Guard<'_, P> {
+    /// The guard must not be used afterwards. Nothing unwinds from here.
+    #[inline(always)]
+    fn release(&mut self) {
+        let (own, state) = self.split();
+        state.flush(own);
         if state.is_unattended | !state.port.waiting.wakeups.is_empty() {
             let was_unattended = std::mem::take(&mut state.is_unattended);
             return self.unlock_and_wake(was_unattended);
@@ -206,7 +246,7 @@ impl<P: Protocol> Deref for Guard<'_, P> {
 
     #[inline(always)]
     fn deref(&self) -> &P {
-        // SAFETY: as in `parts`.
+        // SAFETY: as in `split`.
         unsafe { self.protocol.as_ref() }
     }
 }

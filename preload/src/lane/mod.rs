@@ -22,7 +22,7 @@ pub use guard::{Attached, Guard};
 pub use host::Host;
 pub use idle_polling::{IdlePoller, TICK};
 pub use priming::{request_a_frame, send_frame_to_self};
-pub use protocol::{Pending, Port, Protocol};
+pub use protocol::{Port, Protocol};
 pub use service_events::{ServiceEvents, Topic};
 pub use tap::Tap;
 use traffic::State;

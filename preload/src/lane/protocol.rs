@@ -11,7 +11,8 @@ pub trait Protocol: Send + 'static {
     /// Takes a frame. False if it is of another protocol.
     fn receive(&mut self, now: Instant, frame: Received) -> bool;
 
-    fn next_deadline(&self) -> Option<Instant>;
+    /// [`Port::NEVER`] if it has no timer.
+    fn next_deadline(&self) -> Instant;
 
     fn run_timers(&mut self, now: Instant);
 
@@ -22,29 +23,13 @@ pub trait Protocol: Send + 'static {
     fn transmit(&mut self, port: &mut Port);
 
     /// Tells watches and waiting threads what has happened.
-    fn announce(&mut self, port: &mut Port) -> Pending;
+    fn announce(&mut self, port: &mut Port);
 
     /// A thread is about to wait, so nothing should be held back for its reply.
     fn before_wait(&mut self, now: Instant);
 
     /// As [`Watched::examine`](crate::readiness::Watched::examine).
     fn examine(&mut self, is_listener: bool, key: u32) -> Option<(&mut Watches, u32)>;
-}
-
-/// What a protocol still has to do.
-pub struct Pending {
-    pub(super) has_output: bool,
-    pub(super) deadline: Option<Instant>,
-}
-
-impl Pending {
-    #[inline(always)]
-    pub fn of(protocol: &impl Protocol) -> Self {
-        Self {
-            has_output: protocol.has_output(),
-            deadline: protocol.next_deadline(),
-        }
-    }
 }
 
 /// What the protocols of a lane share.
@@ -58,8 +43,11 @@ pub struct Port {
 }
 
 impl Port {
+    pub const NEVER: Instant = Instant::from_nanos(u64::MAX);
+
     /// Sends and announces a protocol's output now, rather than when the lane is unlocked.
-    pub fn flush(&mut self, protocol: &mut impl Protocol) {
+    #[inline(never)]
+    pub fn flush<P: Protocol + ?Sized>(&mut self, protocol: &mut P) {
         protocol.transmit(self);
         self.ring.flush();
         protocol.announce(self);
@@ -72,8 +60,8 @@ impl Protocol for () {
         false
     }
 
-    fn next_deadline(&self) -> Option<Instant> {
-        None
+    fn next_deadline(&self) -> Instant {
+        Port::NEVER
     }
 
     fn run_timers(&mut self, _: Instant) {}
@@ -84,9 +72,7 @@ impl Protocol for () {
 
     fn transmit(&mut self, _: &mut Port) {}
 
-    fn announce(&mut self, _: &mut Port) -> Pending {
-        Pending::of(self)
-    }
+    fn announce(&mut self, _: &mut Port) {}
 
     fn before_wait(&mut self, _: Instant) {}
 

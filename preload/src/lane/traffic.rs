@@ -1,12 +1,15 @@
 //! Sorts the ring's frames to the protocols, runs their timers, and decides when to flush.
+//!
+//! Each function takes the protocol of the lock's holder as `own`, and calls it directly. It reaches
+//! the lane's other protocols through their trait objects.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use warmwire_ring::Ring;
 
-use super::Port;
 use super::guard::Protocols;
+use super::{Port, Protocol};
 use crate::readiness::{KernelFds, Target, Waiting, Watched, Watches};
 use crate::sys::{self, Instant, kernel};
 
@@ -17,16 +20,11 @@ const DRAIN_BUDGET: usize = 1 << 16;
 const BURST: usize = 32;
 /// How soon to try a full transmit queue again, since no descriptor announces room in it.
 const RETRY: Duration = Duration::from_micros(50);
-const NEVER: Instant = Instant::from_nanos(u64::MAX);
 
 /// All that the lane's lock protects.
 pub(super) struct State {
     pub port: Port,
     pub protocols: Protocols,
-    /// No protocol has an earlier deadline.
-    next_deadline: Instant,
-    /// A protocol other than the guard's own may have output.
-    pub needs_flush: bool,
     /// The service thread sleeps without a timer, and must be woken by whoever uses the lane.
     pub is_unattended: bool,
     /// The last poll left frames in the ring.
@@ -45,8 +43,6 @@ impl State {
                 tap: None,
             },
             protocols: Protocols::default(),
-            next_deadline: NEVER,
-            needs_flush: false,
             is_unattended: false,
             has_backlog: false,
             batches: 0,
@@ -55,103 +51,74 @@ impl State {
 
     /// Handles what has arrived and what has expired.
     #[inline(always)]
-    pub fn poll(&mut self) {
+    pub fn poll<P: Protocol>(&mut self, own: &mut P) {
         self.port.now = sys::now();
-        self.has_backlog = self.take_frame() && self.take_frames(BUDGET);
-        if self.next_deadline <= self.port.now {
-            self.run_timers();
-        }
+        self.has_backlog = self.take_frame(own) && self.take_frames(own, BUDGET);
+        run_due_timers(own, &mut self.port);
+        (self.protocols).each_other(own, |other| run_due_timers(other, &mut self.port));
     }
 
-    pub fn drain(&mut self) {
-        self.take_frames(DRAIN_BUDGET);
+    pub fn drain<P: Protocol>(&mut self, own: &mut P) {
+        self.take_frames(own, DRAIN_BUDGET);
     }
 
     /// True if the budget ran out before the frames did.
+    #[inline(always)]
+    fn take_frames<P: Protocol>(&mut self, own: &mut P, budget: usize) -> bool {
+        let is_spent = self.take_frame(own) && self.take_many_frames(own, budget);
+        self.batches = self.batches.wrapping_add(1);
+        own.announce(&mut self.port);
+        (self.protocols).each_other(own, |other| other.announce(&mut self.port));
+        is_spent
+    }
+
     #[inline(never)]
-    fn take_frames(&mut self, budget: usize) -> bool {
-        let mut taken = 1;
-        while taken < budget && self.take_frame() {
+    fn take_many_frames<P: Protocol>(&mut self, own: &mut P, budget: usize) -> bool {
+        let mut taken = 2;
+        while taken < budget && self.take_frame(own) {
             taken += 1;
             if taken % BURST == 0 {
-                self.transmit();
+                own.transmit(&mut self.port);
+                (self.protocols).each_other(own, |other| other.transmit(&mut self.port));
+                self.port.ring.flush();
                 self.port.now = sys::now();
             }
         }
-        self.batches = self.batches.wrapping_add(1);
-        self.announce();
         taken == budget
     }
 
     #[inline(always)]
-    fn take_frame(&mut self) -> bool {
-        let port = &mut self.port;
+    fn take_frame<P: Protocol>(&mut self, own: &mut P) -> bool {
+        let (now, port) = (self.port.now, &mut self.port);
         let Some(received) = port.ring.receive() else {
             return false;
         };
         if let Some(tap) = &port.tap {
             tap.received(received.frame);
         }
-        (self.protocols.iter()).any(|protocol| protocol.receive(port.now, received));
+        if !own.receive(now, received) {
+            let mut is_taken = false;
+            (self.protocols).each_other(own, |it| is_taken = is_taken || it.receive(now, received));
+        }
         true
     }
 
-    #[inline(never)]
-    fn run_timers(&mut self) {
-        let now = self.port.now;
-        for protocol in self.protocols.iter() {
-            if protocol.next_deadline().is_some_and(|due| due <= now) {
-                protocol.run_timers(now);
-            }
-        }
-        self.next_deadline = NEVER;
-        self.announce();
-    }
-
-    fn transmit(&mut self) {
-        (self.protocols.iter()).for_each(|protocol| protocol.transmit(&mut self.port));
-        self.port.ring.flush();
-    }
-
-    #[inline(always)]
-    fn announce(&mut self) {
-        for protocol in self.protocols.iter() {
-            let after = protocol.announce(&mut self.port);
-            self.needs_flush |= after.has_output;
-            self.next_deadline = self.next_deadline.min(after.deadline.unwrap_or(NEVER));
-        }
-    }
-
-    #[inline(always)]
-    pub fn note_deadline(&mut self, deadline: Option<Instant>) {
-        if let Some(deadline) = deadline.filter(|&deadline| deadline < self.next_deadline) {
-            self.next_deadline = deadline;
-        }
-    }
-
     /// Sends and announces whatever the lock's holder has caused.
-    #[inline(never)]
-    pub fn flush(&mut self) {
-        self.needs_flush = false;
-        // This runs in a destructor, where a second panic would abort the program.
-        let _ = catch_unwind(AssertUnwindSafe(|| {
-            self.transmit();
-            self.announce();
-        }));
+    #[inline(always)]
+    pub fn flush<P: Protocol>(&mut self, own: &mut P) {
+        flush(own, &mut self.port);
+        (self.protocols).each_other(own, |other| flush(other, &mut self.port));
     }
 
     pub fn before_wait(&mut self) {
         let now = self.port.now;
-        for protocol in self.protocols.iter() {
-            protocol.before_wait(now);
-            self.needs_flush |= protocol.has_output();
-        }
+        (self.protocols.iter()).for_each(|protocol| protocol.before_wait(now));
     }
 
     /// Readies the ring for a sleeper, and adds the descriptors to sleep on.
     pub fn arm(&mut self, fds: &mut KernelFds) {
         self.port.ring.arm();
-        self.poll();
+        self.poll(&mut ());
         self.before_wait();
         let descriptors = self.port.ring.descriptors().frames;
         fds.extend(descriptors.into_iter().map(kernel::readable));
@@ -163,21 +130,44 @@ impl State {
         if !self.port.waiting.pollers.is_empty() {
             self.port.ring.arm();
         }
-        self.poll();
+        self.poll(&mut ());
     }
 
     /// How soon to come back for frames, in either direction, that no descriptor will announce.
     pub fn unannounced(&mut self) -> Option<Duration> {
-        self.flush();
+        self.flush(&mut ());
+        self.port.ring.flush();
+        let has_output = self.protocols.iter().any(|protocol| protocol.has_output());
         match self.has_backlog {
             true => Some(Duration::ZERO),
-            false => (self.needs_flush || self.port.ring.has_unsent()).then_some(RETRY),
+            false => (has_output || self.port.ring.has_unsent()).then_some(RETRY),
         }
     }
 
     pub fn time_to_next_timer(&mut self) -> Option<Duration> {
-        let deadlines = (self.protocols.iter()).filter_map(|protocol| protocol.next_deadline());
-        Some(deadlines.min()?.saturating_duration_since(self.port.now))
+        let deadlines = (self.protocols.iter()).map(|protocol| protocol.next_deadline());
+        let next = deadlines.min().filter(|&next| next != Port::NEVER)?;
+        Some(next.saturating_duration_since(self.port.now))
+    }
+}
+
+#[inline(always)]
+fn run_due_timers<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
+    #[cold]
+    fn run<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port, now: Instant) {
+        protocol.run_timers(now);
+        protocol.announce(port);
+    }
+    if protocol.next_deadline() <= port.now {
+        run(protocol, port, port.now);
+    }
+}
+
+#[inline(always)]
+fn flush<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
+    if protocol.has_output() {
+        // This runs in a destructor, where a second panic would abort the program.
+        let _ = catch_unwind(AssertUnwindSafe(|| port.flush(protocol)));
     }
 }
 

@@ -27,8 +27,15 @@ impl Waiters {
     }
 
     /// Moves the threads of `other` here. The calling thread is woken at once, which costs nothing.
-    #[inline]
+    #[inline(always)]
     pub fn take_from(&mut self, other: &mut Waiters) {
+        if !other.is_empty() {
+            self.take_all_from(other);
+        }
+    }
+
+    #[inline(never)]
+    fn take_all_from(&mut self, other: &mut Waiters) {
         while let Some(thread) = other.0.pop() {
             match thread.is_current() {
                 true => thread.waker.wake_self(),

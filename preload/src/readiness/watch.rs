@@ -144,8 +144,15 @@ impl Watches {
     }
 
     /// Queues the watches that care for `events`, and wakes the threads that wait on their sets.
-    #[inline]
+    #[inline(always)]
     pub fn notify(&mut self, target: Target, events: u32, waiting: &mut Waiting) {
+        if !self.0.is_empty() {
+            self.notify_each(target, events, waiting);
+        }
+    }
+
+    #[inline(never)]
+    fn notify_each(&mut self, target: Target, events: u32, waiting: &mut Waiting) {
         for watch in &mut self.0 {
             (waiting.ready).offer(watch, target, events, &mut waiting.wakeups);
         }

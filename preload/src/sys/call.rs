@@ -4,12 +4,13 @@
 //! and cancellation all happen on the way out, where no lock is held and no destructor is pending:
 //! a handler may call us again, or `longjmp` away.
 
+use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
-use super::outcome::{Outcome, Restart, Stop};
+use super::outcome::{Attempt, Outcome, Restart, Stop};
 use super::thread::{self, Thread};
 use super::{arch, cancel, kernel};
 
@@ -23,6 +24,58 @@ pub fn call(body: impl FnMut() -> Outcome<usize>) -> Option<isize> {
 #[inline(always)]
 pub fn cancellable(body: impl FnMut() -> Outcome<usize>) -> Option<isize> {
     serve::<true>(body)
+}
+
+/// Runs the fast path of a call that is a cancellation point, with its arguments in registers. Gives
+/// libc's return value with `errno` set, or `None` if the call has yet to be served. It never runs
+/// in a `vfork` child.
+///
+/// # Safety
+/// The arguments must be what `path` expects, and it must not unwind.
+#[inline(always)]
+pub unsafe fn fast(
+    path: arch::Callee<Attempt>,
+    fd: c_int,
+    buffer: *mut u8,
+    len: usize,
+    flags: c_int,
+) -> Option<isize> {
+    let thread = thread::known().filter(|thread| !thread.presence.is_inside())?;
+    cancel::test();
+    let (errno, top) = (thread.errno(), thread.known_stack.load(Relaxed));
+    if top == 0 {
+        return None;
+    }
+    let saved = errno.get();
+    thread.enter();
+    // SAFETY: as in `run`; the rest is the caller's promise.
+    let attempt = unsafe { arch::call_on_stack(fd, buffer, len, flags, path, top) };
+    errno.set(saved);
+    thread.presence.leave();
+    if attempt.0 >= 0 && !thread.deferred.is_pending() {
+        return Some(attempt.0);
+    }
+    finish_fast(thread, attempt)
+}
+
+#[cold]
+#[inline(never)]
+fn finish_fast(thread: &Thread, attempt: Attempt) -> Option<isize> {
+    // To a declined call, this is a signal that came just before it.
+    thread.deferred.deliver();
+    Some(attempt.result()?.map_or_else(
+        |error| {
+            thread.errno().set(error.raw_os_error());
+            -1
+        },
+        |count| count as isize,
+    ))
+}
+
+/// Keeps a fast path from unwinding. A panic becomes `EIO`.
+#[inline(always)]
+pub fn caught(path: impl FnOnce() -> Attempt) -> Attempt {
+    catch_unwind(AssertUnwindSafe(path)).unwrap_or(Attempt::failed(Errno::IO))
 }
 
 /// Runs `body` beside a real call, leaving `errno` alone. Does nothing if already inside.
@@ -132,7 +185,9 @@ fn run_from_unknown_stack<T>(thread: &Thread, body: impl FnOnce() -> T) -> T {
     }
     let mut alternate = kernel::signal_stack(None);
     if alternate.ss_flags & libc::SS_ONSTACK == 0 {
-        thread.known_stack.store(thread.stack, Relaxed);
+        if !thread.is_in_vfork() {
+            thread.known_stack.store(thread.stack, Relaxed);
+        }
         // SAFETY: as in `run`.
         return unsafe { arch::on_stack(thread.stack, body) };
     }

@@ -29,3 +29,33 @@ impl From<Errno> for Stop {
         Stop::Error(error)
     }
 }
+
+/// What a fast path made of a call. It fits a register, and reads as a system call's result.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Attempt(pub(super) isize);
+
+impl Attempt {
+    /// It has changed nothing, and the general path must serve the call.
+    pub const DECLINED: Self = Self(isize::MIN);
+
+    #[inline(always)]
+    pub fn moved(count: usize) -> Self {
+        Self(count as isize)
+    }
+
+    #[inline(always)]
+    pub fn failed(error: Errno) -> Self {
+        Self(-error.raw_os_error() as isize)
+    }
+
+    /// `None` if it was declined.
+    #[inline(always)]
+    pub fn result(self) -> Option<Result<usize, Errno>> {
+        match self {
+            Self(count @ 0..) => Some(Ok(count as usize)),
+            Self::DECLINED => None,
+            Self(error) => Some(Err(Errno::from_raw_os_error(-error as i32))),
+        }
+    }
+}

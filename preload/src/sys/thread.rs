@@ -308,7 +308,13 @@ impl Thread {
     pub fn begin_vfork(&self) {
         self.begin_spawn();
         self.vforks.fetch_add(1, Relaxed);
+        // That keeps the child off the fast path.
+        self.known_stack.store(0, Relaxed);
         self.vfork_parent.store(kernel::process_id(), Relaxed);
+    }
+
+    pub(super) fn is_in_vfork(&self) -> bool {
+        self.vforks.load(Relaxed) != 0
     }
 
     pub fn end_vfork(&self) {

@@ -31,7 +31,7 @@ use warmwire_host::stats::{self, Histogram};
 use crate::descriptors::{ENTRIES, File, Placeholders, Reason, Shortcut};
 use crate::lane::{Host, Lane};
 use crate::readiness::{SourceSet, Sources, Watches};
-use crate::sys::outcome::Outcome;
+use crate::sys::outcome::{Attempt, Outcome};
 use crate::sys::sync::{Arc, Mutex};
 use crate::transport::{Event, Socket, Transport, Usage};
 
@@ -117,11 +117,21 @@ impl Tcp {
         rank
     }
 
-    /// Locks and polls the lane of the connection behind `fd`.
+    /// Runs a fast path on the connection behind `fd`, with its lane locked and polled.
     #[inline(always)]
-    fn follow(&self, fd: RawFd, shortcut: Shortcut) -> Option<Locked> {
-        let locked = self.lane(shortcut.lane())?.lock();
-        ENTRIES.leads_to(fd, shortcut).then_some(locked)
+    fn follow(
+        &self,
+        fd: RawFd,
+        to: Shortcut,
+        action: impl FnOnce(&mut Locked) -> Attempt,
+    ) -> Attempt {
+        let Some(lane) = self.lane(to.lane()) else {
+            return Attempt::DECLINED;
+        };
+        lane.with(|locked| match ENTRIES.leads_to(fd, to) {
+            true => action(locked),
+            false => Attempt::DECLINED,
+        })
     }
 }
 
@@ -134,14 +144,10 @@ impl Transport for Tcp {
         Ok(TcpSocket::open(self, domain == libc::AF_INET6, flags)?)
     }
 
-    fn try_send(
-        &self,
-        fd: RawFd,
-        to: Shortcut,
-        buffers: &[IoSlice],
-        flags: c_int,
-    ) -> Option<Outcome<usize>> {
-        socket::try_send(&mut self.follow(fd, to)?, to.key(), buffers, flags)
+    fn try_send(&self, fd: RawFd, to: Shortcut, buffers: &[IoSlice], flags: c_int) -> Attempt {
+        self.follow(fd, to, |locked| {
+            socket::try_send(locked, to.key(), buffers, flags)
+        })
     }
 
     fn try_receive(
@@ -150,8 +156,10 @@ impl Transport for Tcp {
         to: Shortcut,
         buffers: &mut [IoSliceMut],
         flags: c_int,
-    ) -> Option<Outcome<usize>> {
-        socket::try_receive(&mut self.follow(fd, to)?, to.key(), buffers, flags)
+    ) -> Attempt {
+        self.follow(fd, to, |locked| {
+            socket::try_receive(locked, to.key(), buffers, flags)
+        })
     }
 
     fn try_poll(&self, fd: RawFd, to: Shortcut, polled: &mut SourceSet) -> Option<u32> {

@@ -27,9 +27,9 @@ use warmwire_stack::Icmp;
 use crate::descriptors::{File, Reason, Shortcut};
 use crate::lane::{Host, Lane};
 use crate::readiness::{SourceSet, Watches};
-use crate::sys::outcome::Outcome;
 #[cfg(doc)]
 use crate::sys::outcome::Stop;
+use crate::sys::outcome::{Attempt, Outcome};
 use crate::sys::sync::Arc;
 
 /// One process's sockets of one kind. A forked child makes its own.
@@ -40,15 +40,9 @@ pub trait Transport: Any + Sync {
     /// Makes a socket, which the caller must put in the descriptor table.
     fn open(&'static self, domain: c_int, flags: SocketFlags) -> Outcome<Arc<dyn Socket>>;
 
-    /// The fast path: serves a whole call at once, or does nothing and gives `None`. It must check
-    /// under its lock that `fd` still leads to `shortcut`.
-    fn try_send(
-        &self,
-        fd: RawFd,
-        to: Shortcut,
-        buffers: &[IoSlice],
-        flags: c_int,
-    ) -> Option<Outcome<usize>>;
+    /// The fast path: serves a whole call at once, or declines. It never fails with `EPIPE`.
+    /// It must check under its lock that `fd` still leads to `shortcut`.
+    fn try_send(&self, fd: RawFd, to: Shortcut, buffers: &[IoSlice], flags: c_int) -> Attempt;
 
     /// Like [`try_send`](Self::try_send).
     fn try_receive(
@@ -57,10 +51,10 @@ pub trait Transport: Any + Sync {
         to: Shortcut,
         buffers: &mut [IoSliceMut],
         flags: c_int,
-    ) -> Option<Outcome<usize>>;
+    ) -> Attempt;
 
-    /// Like [`try_send`](Self::try_send), for [`Socket::poll`]. It polls the socket's source unless
-    /// that is in `polled`, and adds it.
+    /// Like [`try_send`](Self::try_send), for [`Socket::poll`]; `None` declines. It polls the
+    /// socket's source unless that is in `polled`, and adds it.
     fn try_poll(&self, fd: RawFd, to: Shortcut, polled: &mut SourceSet) -> Option<u32>;
 
     /// Starts to use a new lane.

@@ -89,9 +89,10 @@ impl Connections {
         self.slab.get_mut(key as usize)
     }
 
+    /// Gives a key that no connection has if the program does not hold this one.
     #[inline]
-    pub(super) fn key_of(&self, id: ConnectionId) -> Option<u32> {
-        (self.keys.get(id.index()).copied()).filter(|&key| key != NO_KEY)
+    pub(super) fn key_of(&self, id: ConnectionId) -> u32 {
+        self.keys.get(id.index()).copied().unwrap_or(NO_KEY)
     }
 
     pub(super) fn insert(&mut self, connection: Connection) -> u32 {

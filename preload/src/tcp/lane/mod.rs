@@ -58,6 +58,11 @@ impl TcpLane {
     }
 
     #[inline(always)]
+    pub fn with<R>(&self, action: impl FnOnce(&mut Locked) -> R) -> R {
+        self.attached.with(action)
+    }
+
+    #[inline(always)]
     pub fn lock_only(&self) -> Locked {
         self.attached.lock_only()
     }

@@ -18,7 +18,7 @@ use super::paths::Paths;
 use super::port_pool::PortPool;
 use super::unmatched::Unmatched;
 use crate::descriptors::{Entry, Placeholders, Reason, Shortcut};
-use crate::lane::{Lane, Pending, Port, Protocol};
+use crate::lane::{Lane, Port, Protocol};
 use crate::readiness::{Change, READABLE, Target, Watches};
 use crate::sys::{Instant, heap};
 use crate::tcp::Tcp;
@@ -191,13 +191,12 @@ impl State {
             && (self.local_ends()).any(|own| own.port() == address.port() && covers(own.ip()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn wake_connection(&mut self, port: &mut Port, id: ConnectionId, woken: Readiness) {
-        let Some(key) = self.connections.key_of(id) else {
+        let target = self.target(self.connections.key_of(id));
+        let (key, Some(connection)) = (target.key, self.connections.get(target.key)) else {
             return;
         };
-        let target = self.target(key);
-        let connection = &mut self.connections[key];
         port.waiting.wakeups.take_from(&mut connection.waiters);
         (connection.attributes.watches).notify(target, poll_bits(woken), &mut port.waiting);
         if connection.began.is_some() && self.stack.was_established(id) {
@@ -269,6 +268,7 @@ impl State {
 }
 
 impl Protocol for State {
+    #[inline(always)]
     fn receive(&mut self, now: Instant, received: Received) -> bool {
         let frame = received.frame;
         match (self.stack).handle_frame(now, frame, received.checksum_verified) {
@@ -285,8 +285,8 @@ impl Protocol for State {
     }
 
     #[inline(always)]
-    fn next_deadline(&self) -> Option<Instant> {
-        self.stack.next_deadline()
+    fn next_deadline(&self) -> Instant {
+        self.stack.next_deadline().unwrap_or(Port::NEVER)
     }
 
     fn run_timers(&mut self, now: Instant) {
@@ -298,6 +298,7 @@ impl Protocol for State {
         self.stack.wants_transmit() || self.stack.may_have_events()
     }
 
+    #[inline(always)]
     fn transmit(&mut self, port: &mut Port) {
         while self.stack.wants_transmit()
             && let Some(room) = port.ring.reserve()
@@ -320,7 +321,8 @@ impl Protocol for State {
         }
     }
 
-    fn announce(&mut self, port: &mut Port) -> Pending {
+    #[inline(always)]
+    fn announce(&mut self, port: &mut Port) {
         while let Some(event) = self.stack.poll_event() {
             match event {
                 Event::Ready { id, woken } => self.wake_connection(port, id, woken),
@@ -328,7 +330,6 @@ impl Protocol for State {
                 Event::Released(flow) => self.connections.release(&flow),
             }
         }
-        Pending::of(self)
     }
 
     fn before_wait(&mut self, now: Instant) {

@@ -11,7 +11,7 @@ use warmwire_stack::{Failure, IoError, ReadMode, Readiness, Stack};
 use super::{Connected, TcpSocket};
 use crate::descriptors::Reason;
 use crate::readiness::SourceSet;
-use crate::sys::outcome::{Outcome, Stop};
+use crate::sys::outcome::{Attempt, Outcome, Stop};
 use crate::tcp::lane::Locked;
 use crate::transport::{Blocked, Receiving, Sending};
 
@@ -20,11 +20,15 @@ pub fn errno(failure: Failure) -> Errno {
 }
 
 pub fn stop(error: IoError) -> Stop {
-    Stop::Error(match error {
+    Stop::Error(errno_of(error))
+}
+
+fn errno_of(error: IoError) -> Errno {
+    match error {
         IoError::WouldBlock => Errno::AGAIN,
         IoError::Failed(failure) => errno(failure),
         IoError::NotConnected => Errno::NOTCONN,
-    })
+    }
 }
 
 /// Has the connection's next event wake the calling thread.
@@ -49,34 +53,30 @@ fn block_receiver(connected: &mut Connected) -> Blocked {
 
 /// The fast path: everything fits in the send buffer.
 #[inline(always)]
-pub fn try_send(
-    locked: &mut Locked,
-    key: u32,
-    buffers: &[IoSlice],
-    flags: c_int,
-) -> Option<Outcome<usize>> {
+pub fn try_send(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int) -> Attempt {
     let (id, more) = (locked.connections[key].id, flags & MSG_MORE != 0);
     match buffers {
-        _ if flags & (MSG_OOB | MSG_FASTOPEN) != 0 => None,
-        [buffer] => (locked.stack.send_whole(id, buffer, more)).then_some(Ok(buffer.len())),
-        _ => try_send_vector(locked, key, buffers, more),
+        _ if flags & (MSG_OOB | MSG_FASTOPEN) != 0 => Attempt::DECLINED,
+        [buffer] if locked.stack.send_whole(id, buffer, more) => Attempt::moved(buffer.len()),
+        _ => try_send_part(locked, key, buffers, more),
     }
 }
 
 /// A non-blocking call is over with whatever it could send.
 #[inline(never)]
-fn try_send_vector(
-    locked: &mut Locked,
-    key: u32,
-    buffers: &[IoSlice],
-    more: bool,
-) -> Option<Outcome<usize>> {
+fn try_send_part(locked: &mut Locked, key: u32, buffers: &[IoSlice], more: bool) -> Attempt {
     let (state, port) = locked.parts();
     let connection = &state.connections[key];
-    if !connection.attributes.file.is_nonblocking() || state.stack.send_room(connection.id) == 0 {
-        return None;
+    let (stack, id) = (&mut state.stack, connection.id);
+    if !connection.attributes.file.is_nonblocking() || stack.has_failure(id) {
+        return Attempt::DECLINED;
     }
-    Some((state.stack.send(port.now, connection.id, buffers, more)).map_err(stop))
+    // Without a failure to take, a send that is refused changes nothing.
+    match stack.send(port.now, id, buffers, more) {
+        Ok(count) => Attempt::moved(count),
+        Err(IoError::WouldBlock) => Attempt::failed(Errno::AGAIN),
+        Err(_) => Attempt::DECLINED,
+    }
 }
 
 /// The fast path: bytes wait, or the call is not to wait for them.
@@ -86,21 +86,21 @@ pub fn try_receive(
     key: u32,
     buffers: &mut [IoSliceMut],
     flags: c_int,
-) -> Option<Outcome<usize>> {
+) -> Attempt {
     let (state, port) = locked.parts();
     let connection = &state.connections[key];
     let options = connection.attributes.options.as_ref();
     if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) != 0
         || options.is_some_and(|options| options.stack.receive_low_water > 1)
     {
-        return None;
+        return Attempt::DECLINED;
     }
     let may_wait = || flags & MSG_DONTWAIT == 0 && !connection.attributes.file.is_nonblocking();
     match (state.stack).receive(port.now, connection.id, buffers, ReadMode::Consume) {
-        Ok(count @ 1..) => Some(Ok(count)),
-        Ok(0) => None,
-        Err(IoError::WouldBlock) if may_wait() => None,
-        Err(error) => Some(Err(stop(error))),
+        Ok(count @ 1..) => Attempt::moved(count),
+        Ok(0) => Attempt::DECLINED,
+        Err(IoError::WouldBlock) if may_wait() => Attempt::DECLINED,
+        Err(error) => Attempt::failed(errno_of(error)),
     }
 }
 
