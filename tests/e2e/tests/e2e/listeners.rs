@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{IoSliceMut, Write};
 use std::mem::MaybeUninit;
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixListener;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
@@ -140,9 +140,23 @@ fn a_listener_on_one_address_beats_a_reuseport_wildcard(backend: Backend) {
     for (wide, narrow) in Stage::placements(backend) {
         let stage = Stage::server_on(backend);
         let _narrow = start_reusing(&stage, narrow, &stage.address.to_string(), "narrow");
+        assert_eq!(ask(&stage.connect(), "?"), "narrow");
+        narrow.assert_carried(stage.server.tcp_counters());
         let _wide = start_reusing(&stage, beside(wide), &format!("[::]:{PORT}"), "wide");
         (0..10).for_each(|_| assert_eq!(ask(&stage.connect(), "?"), "narrow"));
     }
+}
+
+/// Connects clients that nobody accepts yet, and proves who shook hands with them.
+fn queue_clients(stage: &Stage) -> Vec<TcpStream> {
+    let before = stage.server.tcp_counters();
+    let queued: Vec<_> = (0..20).map(|_| stage.connect()).collect();
+    let opens = || (stage.server.tcp_counters() - before).passive_opens;
+    match stage.server.backend {
+        Backend::Kernel => wait_until("the kernel has queued them", || opens() == 20),
+        _ => assert_eq!(opens(), 0),
+    }
+    queued
 }
 
 fn a_busy_worker_strands_no_connection(backend: Backend) {
@@ -152,7 +166,7 @@ fn a_busy_worker_strands_no_connection(backend: Backend) {
     let mut server = listener(&stage, &steps);
     let _occupier = stage.connect();
     server.wait_for_output("accepted");
-    let queued: Vec<_> = (0..20).map(|_| stage.connect()).collect();
+    let queued = queue_clients(&stage);
     queued.iter().for_each(|mut stream| {
         stream.write_all(b"?").unwrap();
     });
@@ -171,7 +185,7 @@ fn a_closing_worker_strands_no_connection(backend: Backend) {
     let mut server = listener(&stage, &[leaver, "wait", "serve sibling"]);
     let _occupier = stage.connect();
     server.wait_for_output("accepted");
-    let queued: Vec<_> = (0..20).map(|_| stage.connect()).collect();
+    let queued = queue_clients(&stage);
     resume(&mut server);
     for stream in queued {
         assert_eq!(ask(&stream, "?"), "sibling");
@@ -196,7 +210,9 @@ fn a_child_without_the_library_takes_a_listener_over(backend: Backend) {
         serve_one(&stage, &mut server);
         resume(&mut server);
         wait_until("the heir runs", || server.stdout().contains("inherited"));
+        let before = stage.server.tcp_counters();
         (0..10).for_each(|_| assert_eq!(ask(&stage.connect(), "?"), "heir"));
+        assert_eq!((stage.server.tcp_counters() - before).passive_opens, 10);
     }
 }
 
@@ -215,6 +231,7 @@ fn a_passed_listener_works_after_its_sender_is_killed(backend: Backend) {
         let accepted = traffic::accept(&passed);
         assert_eq!(accepted.peer_addr().unwrap(), client.local_addr().unwrap());
     }
+    assert_eq!(stage.server.tcp_counters().passive_opens, 11);
 }
 
 fn receive_listener(channel: &UnixListener) -> TcpListener {

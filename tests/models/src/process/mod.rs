@@ -110,7 +110,7 @@ impl Process {
         if source.is_none() {
             kernel::identity(old)?;
             if !ENTRIES.is_claimed(new) {
-                self.table.replace(new, None, |_| Ok(0), |_| ())?;
+                self.table.detach(new, |_| ());
                 self.table.note_foreign(new, None);
                 return kernel::duplicate_onto(old, new);
             }

@@ -194,6 +194,26 @@ fn a_thread_whose_pause_ran_out_does_not_end_anothers() {
 }
 
 #[test]
+fn a_thread_ends_its_own_lingering_pause_and_no_other() {
+    let results = explore(3, || {
+        let (me, pauses, barrier) = (register(), Pauses::default(), &world().threads.barrier);
+        me.call(|| me.pause_others().linger(LINGER));
+        assert!(barrier.is_paused_by(&me.presence));
+        let other = start(&pauses, |it, _| {
+            it.call(|| it.pause_others().linger(LINGER));
+            (it, now())
+        });
+        barrier.end_lingering(&me.presence);
+        assert!(!barrier.is_paused_by(&me.presence));
+        let (other, began) = other.join().unwrap();
+        barrier.end_lingering(&me.presence);
+        assert!(barrier.is_paused_by(&other.presence));
+        began == Duration::ZERO
+    });
+    assert_eq!(results, [false, true]);
+}
+
+#[test]
 fn a_pause_gives_way_if_an_active_thread_waits_for_a_paused_one() {
     let results = explore(1, || {
         let (me, pauses) = (register(), Pauses::default());
