@@ -10,7 +10,7 @@ use warmwire_host::keeper::{Door, Launcher};
 use warmwire_host::network::{Network, RouteQuery};
 use warmwire_host::platform::{self, TooOld};
 use warmwire_host::rules::{Rules, RulesError};
-use warmwire_ring::OpenError;
+use warmwire_ring::{Backend, OpenError};
 
 use super::interfaces::{is_chosen, may_open_rings};
 use super::process::Lineage;
@@ -191,6 +191,11 @@ impl Engine {
             return Err(obstacles.pop().unwrap_or(Obstacle::NoInterface));
         }
         obstacles.iter().for_each(|obstacle| give_up(obstacle));
+        if settings().backend == Some(Backend::Xdp) {
+            // A link that restarted has forgotten its neighbours.
+            host.refresh_network();
+            self.resolve_peers();
+        }
         if !host.privileges.net_admin && !self.is_child {
             host.warn_of_missing_net_admin();
         }

@@ -72,7 +72,7 @@ pub fn multiplex<C: Condition>(
     if found.is_some() || (duration == Some(Duration::ZERO) && !mask.is_given()) {
         return Ok(found);
     }
-    mask.apply();
+    mask.apply()?;
     let restart = Restart::Never;
     let outcome = until(sources, condition, Timeout { duration, restart });
     mask.withdraw();

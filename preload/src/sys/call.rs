@@ -133,6 +133,7 @@ fn serve<const CANCELLABLE: bool>(mut body: impl FnMut() -> Outcome<usize>) -> O
             Err(stop) => stop,
         };
         let restarts = !thread.deferred.is_pending()
+            || stop == Stop::Interrupted(Restart::Always)
             || (stop == Stop::Interrupted(Restart::IfAsked) && thread.deferred.restarts());
         thread.deferred.deliver();
         let error = match stop {

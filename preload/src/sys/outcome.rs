@@ -18,6 +18,8 @@ pub enum Stop {
 /// Whether `SA_RESTART` applies to a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Restart {
+    /// The signal counts as having come before the call.
+    Always,
     IfAsked,
     Never,
 }

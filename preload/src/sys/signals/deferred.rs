@@ -94,6 +94,11 @@ impl Deferred {
         actions::flags(first.info.si_signo) & libc::SA_RESTART != 0
     }
 
+    /// Whether `mask` blocks every pending signal. Signals must be blocked.
+    pub(super) fn are_all_in(&self, mask: u64) -> bool {
+        (0..self.count.load(Relaxed)).all(|it| mask & bit(self.arrival(it).info.si_signo) != 0)
+    }
+
     /// Makes a blocking system call that fails with `EINTR` once a signal is pending.
     ///
     /// # Safety

@@ -16,6 +16,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(an_interrupted_connect_goes_on).once(),
     scenario!(ignored_and_masked_signals_do_not_interrupt).once(),
     scenario!(a_wait_with_its_own_mask).once(),
+    scenario!(a_signal_that_a_wait_masks_never_ends_it).once(),
     scenario!(actions_read_back).once(),
     scenario!(a_handler_gets_its_information).once(),
     scenario!(a_handler_uses_the_socket_that_waits).once(),
@@ -187,6 +188,41 @@ fn a_wait_with_its_own_mask(net: Net) {
             ours.read(9)
         );
     }
+}
+
+/// The signals come at every moment of the call, also before its mask is in place.
+fn a_signal_that_a_wait_masks_never_ends_it(net: Net) {
+    let _handler = Handler::counting(SIGUSR1, 0);
+    let ((ours, _peer), masked) = (net.connection(), set_of(&[SIGUSR1]));
+    let set = Epoll::watching(&ours, EPOLLIN);
+    let mut entry = pollfd {
+        fd: ours.fd,
+        events: POLLIN,
+        revents: 0,
+    };
+    let at_once = timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    let masked = &raw const masked;
+    let (waiter, done) = (Blocked::this_thread(), AtomicBool::new(false));
+    let interrupted = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            for _ in 0..2000 {
+                waiter.signal(SIGUSR1);
+                std::thread::sleep(std::time::Duration::from_micros(20));
+            }
+            done.store(true, SeqCst);
+        });
+        let (mut interrupted, mut event) = (0, epoll_event { events: 0, u64: 0 });
+        while !done.load(SeqCst) {
+            let polled = call!(ppoll(&raw mut entry, 1, &raw const at_once, masked));
+            let waited = call!(epoll_pwait(set.fd, &raw mut event, 1, 0, masked));
+            interrupted += usize::from(polled.is(EINTR)) + usize::from(waited.is(EINTR));
+        }
+        interrupted
+    });
+    see!(interrupted, caught() > 0);
 }
 
 fn actions_read_back(net: Net) {

@@ -147,15 +147,19 @@ fn a_listener_on_one_address_beats_a_reuseport_wildcard(backend: Backend) {
     }
 }
 
-/// Connects clients that nobody accepts yet, and proves who shook hands with them.
+/// Connects clients that nobody accepts yet, until the backend has shaken hands with ten of them.
+/// The kernel takes those that come while the workers' shares move.
 fn queue_clients(stage: &Stage) -> Vec<TcpStream> {
     let before = stage.server.tcp_counters();
-    let queued: Vec<_> = (0..20).map(|_| stage.connect()).collect();
-    let opens = || (stage.server.tcp_counters() - before).passive_opens;
-    match stage.server.backend {
-        Backend::Kernel => wait_until("the kernel has queued them", || opens() == 20),
-        _ => assert_eq!(opens(), 0),
-    }
+    let mut queued: Vec<_> = (0..19).map(|_| stage.connect()).collect();
+    wait_until("the backend has queued clients", || {
+        queued.push(stage.connect());
+        let opens = (stage.server.tcp_counters() - before).passive_opens;
+        match stage.server.backend {
+            Backend::Kernel => opens >= 10,
+            _ => queued.len() as u64 - opens >= 10,
+        }
+    });
     queued
 }
 

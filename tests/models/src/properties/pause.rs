@@ -14,7 +14,7 @@ use crate::sys::thread::{Thread, recall_sleepers, register};
 use crate::world::{Fault, world};
 
 /// Two of the sleeps of a thread that waits for a lingering pause.
-const LINGER: Duration = Duration::from_micros(100);
+const LINGER: Duration = Duration::from_micros(45);
 
 /// Counts the pauses.
 type Pauses = Rc<Cell<u32>>;
@@ -154,7 +154,7 @@ fn a_pause_that_follows_a_lingering_one_holds_even_if_that_ran_out() {
         me.call(|| {
             let paused = me.pause_others();
             pauses.set(1);
-            paused.linger(LINGER / 2);
+            paused.linger(LINGER / 3);
         });
         loom::thread::yield_now();
         pause(me, &pauses);
@@ -196,16 +196,17 @@ fn a_thread_whose_pause_ran_out_does_not_end_anothers() {
 #[test]
 fn a_thread_ends_its_own_lingering_pause_and_no_other() {
     let results = explore(3, || {
-        let (me, pauses, barrier) = (register(), Pauses::default(), &world().threads.barrier);
+        let (me, barrier) = (register(), &world().threads.barrier);
         me.call(|| me.pause_others().linger(LINGER));
         assert!(barrier.is_paused_by(&me.presence));
-        let other = start(&pauses, |it, _| {
-            it.call(|| it.pause_others().linger(LINGER));
-            (it, now())
+        let other = register();
+        let pauser = spawn(move || {
+            other.call(|| other.pause_others().linger(LINGER));
+            now()
         });
         barrier.end_lingering(&me.presence);
         assert!(!barrier.is_paused_by(&me.presence));
-        let (other, began) = other.join().unwrap();
+        let began = pauser.join().unwrap();
         barrier.end_lingering(&me.presence);
         assert!(barrier.is_paused_by(&other.presence));
         began == Duration::ZERO
