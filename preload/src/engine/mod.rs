@@ -4,6 +4,7 @@
 mod ancestors;
 mod changes;
 mod children;
+pub mod confinement;
 pub mod fork;
 mod interfaces;
 mod open;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use super::confinement::PrivilegeChange;
 use super::{Engine, spawn};
 use crate::descriptors::Reason;
 use crate::lane::{IdlePoller, TICK, Topic};
@@ -34,6 +35,15 @@ pub(super) struct Service {
     pub has_lost_main_thread: AtomicBool,
     pub requests: Mutex<Vec<Arc<spawn::Request>>>,
     thread: Mutex<Option<JoinHandle<i32>>>,
+    /// Set only by a holder of `thread`.
+    repetition: Mutex<Option<Arc<Repetition>>>,
+}
+
+/// A change that one of the program's threads has made, and waits for ours to make.
+struct Repetition {
+    change: PrivilegeChange,
+    has_succeeded: AtomicBool,
+    done: Barrier,
 }
 
 impl Service {
@@ -82,6 +92,24 @@ impl Service {
         true
     }
 
+    /// Has the thread, if there is one, make `change`. False if the kernel refused it that. The
+    /// caller holds no lock.
+    pub fn repeat(&self, engine: &Engine, change: PrivilegeChange) -> bool {
+        let thread = self.thread.lock();
+        if thread.is_none() {
+            return true;
+        }
+        let repetition = Arc::new(Repetition {
+            change,
+            has_succeeded: AtomicBool::new(false),
+            done: Barrier::new(2),
+        });
+        *self.repetition.lock() = Some(Arc::clone(&repetition));
+        engine.host.service.wake_now();
+        repetition.done.wait();
+        repetition.has_succeeded.load(Acquire)
+    }
+
     fn run(&self, engine: &'static Engine, started: &Barrier) {
         if let Some(cpu) = settings().service_cpu {
             let mut cpus = CpuSet::new();
@@ -100,7 +128,11 @@ impl Service {
         turn(TICK);
         started.wait();
         while !self.should_stop.load(SeqCst) {
-            if !self.has_lost_main_thread.load(Relaxed) {
+            let repetition = self.repetition.lock().take();
+            if let Some(repetition) = repetition {
+                (repetition.has_succeeded).store(repetition.change.apply(), Release);
+                repetition.done.wait();
+            } else if !self.has_lost_main_thread.load(Relaxed) {
                 turn(Duration::MAX);
             } else if is_last_thread() {
                 // glibc now calls `exit` on this thread, whose handlers are the program's.

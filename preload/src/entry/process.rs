@@ -1,13 +1,16 @@
-//! Exec, exit, and changes of privilege or namespace.
+//! Exec, exit, and changes of privilege, limit or namespace.
 
-use std::ffi::{c_int, c_ulong, c_void};
+use std::ffi::{c_int, c_long, c_ulong, c_void};
 
 use libc::{CLONE_FILES, CLONE_NEWNET, CLONE_NEWPID, CLONE_NEWTIME};
 
+use super::memory;
 use crate::descriptors::{ENTRIES, Reason};
+use crate::engine::confinement::{self, PrivilegeChange};
 use crate::engine::{self, retire};
 use crate::sys::arch::syscall;
 use crate::sys::call::aside;
+use crate::sys::kernel;
 
 /// After these, the old rings are out of reach, or no service thread can be started.
 const OUT_OF_REACH: c_int = CLONE_NEWNET | CLONE_NEWPID | CLONE_NEWTIME | CLONE_FILES;
@@ -52,8 +55,8 @@ pub(super) fn before_leaving(reason: Reason) {
     }
 }
 
-/// Makes a call that must find the process without our thread, or that changes a thread's privileges.
-pub(super) fn without_service_thread<T>(real: impl FnOnce() -> T) -> T {
+/// Makes a call that must find the process without our thread.
+fn without_service_thread<T>(real: impl FnOnce() -> T) -> T {
     let was_running = engine::has_warmed() && aside(retire::stop_service_thread) == Some(true);
     let result = real();
     if was_running {
@@ -62,14 +65,42 @@ pub(super) fn without_service_thread<T>(real: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Makes a system call that changes the calling thread's privileges, and has our thread follow.
+pub(super) unsafe fn change_privileges(
+    number: c_long,
+    arguments: [usize; 5],
+    real: impl FnOnce() -> c_long,
+) -> c_long {
+    let result = real();
+    if result >= 0 {
+        if_warm(|| {
+            confinement::after_privilege_change(match number {
+                libc::SYS_capset => PrivilegeChange::to_own_capabilities(),
+                // SAFETY: these calls only read, from memory that the waiting caller has lent.
+                _ => Some(unsafe { PrivilegeChange::call(number, arguments) }),
+            })
+        });
+    }
+    result
+}
+
+/// Comes before `setrlimit` or `prlimit`, in whichever form.
+pub(super) unsafe fn before_limit(process: c_int, resource: c_int, new: *const libc::rlimit) {
+    if resource == libc::RLIMIT_NPROC as c_int
+        && engine::is_active()
+        && !engine::has_warmed()
+        && (process == 0 || process == kernel::process_id())
+        // SAFETY: the caller's promise.
+        && let Ok(new) = unsafe { memory::read(new) }
+    {
+        aside(|| confinement::before_thread_limit(new.rlim_cur));
+    }
+}
+
 /// Makes a `prctl` call, in whichever form.
-pub(super) fn control<T>(
-    option: c_int,
-    first: c_ulong,
-    second: c_ulong,
-    real: impl FnOnce() -> T,
-) -> T {
-    match option {
+pub(super) unsafe fn control(arguments: [usize; 5], real: impl FnOnce() -> c_long) -> c_long {
+    let [option, first, second, ..] = arguments.map(|argument| argument as c_ulong);
+    match option as c_int {
         // Without a filter, it only asks whether the kernel has seccomp.
         libc::PR_SET_SECCOMP if first == libc::SECCOMP_MODE_STRICT.into() || second != 0 => {
             before_leaving(Reason::Sandbox)
@@ -80,7 +111,8 @@ pub(super) fn control<T>(
         | libc::PR_SET_NO_NEW_PRIVS
         | libc::PR_CAPBSET_DROP
         | libc::PR_CAP_AMBIENT => {
-            return without_service_thread(real);
+            // SAFETY: these options take no pointer.
+            return unsafe { change_privileges(libc::SYS_prctl, arguments, real) };
         }
         _ => {}
     }
@@ -109,11 +141,28 @@ pub(super) fn kinds_of(fd: c_int, named: c_int) -> c_int {
 
 hooks! {
     fn prctl(option: c_int, first: c_ulong, second: c_ulong, third: c_ulong, fourth: c_ulong) -> c_int where true => {
-        Some(control(option, first, second, || prctl::real(option, first, second, third, fourth)))
+        let arguments = [option as c_ulong, first, second, third, fourth].map(|it| it as usize);
+        Some(control(arguments, || prctl::real(option, first, second, third, fourth).into()))
     }
     fn capset(header: *mut c_void, data: *const c_void) -> c_int where true => {
         before_privilege_drop();
-        Some(without_service_thread(|| capset::real(header, data)))
+        Some(change_privileges(libc::SYS_capset, [0; 5], || capset::real(header, data).into()))
+    }
+    fn setrlimit(resource: c_int, new: *const libc::rlimit) -> c_int where true => {
+        before_limit(0, resource, new);
+        None::<c_int>
+    }
+    fn prlimit(process: c_int, resource: c_int, new: *const libc::rlimit, old: *mut libc::rlimit) -> c_int where true => {
+        before_limit(process, resource, new);
+        None::<c_int>
+    }
+    fn setrlimit64(resource: c_int, new: *const libc::rlimit) -> c_int where true => {
+        before_limit(0, resource, new);
+        None::<c_int>
+    }
+    fn prlimit64(process: c_int, resource: c_int, new: *const libc::rlimit, old: *mut libc::rlimit) -> c_int where true => {
+        before_limit(process, resource, new);
+        None::<c_int>
     }
     fn unshare(kinds: c_int) -> c_int where true => {
         Some(enter(kinds, || unshare::real(kinds)))

@@ -6,7 +6,6 @@ use std::ffi::{c_int, c_long};
 
 use libc::*;
 
-use super::process::without_service_thread;
 use super::process::{before_exec, before_exit, before_leaving, before_thread_exit};
 use super::{closing, descriptor, fail, fork, io, is_claimed, memory, message, opening, process};
 use super::{socket, wait};
@@ -115,18 +114,20 @@ unsafe fn dispatch(
                 }
                 result
             }
-            SYS_prctl => process::control(a as _, b as _, c as _, real),
+            SYS_prctl => process::control([a, b, c, d, e], real),
             SYS_unshare => process::enter(a as _, real),
             SYS_setns => process::enter(process::kinds_of(a as _, b as _), real),
             SYS_capset | SYS_setuid | SYS_setreuid | SYS_setresuid => {
                 process::before_privilege_drop();
-                without_service_thread(real)
+                process::change_privileges(number, [a, b, c, d, e], real)
             }
             SYS_setgid
             | SYS_setregid
             | SYS_setresgid
             | SYS_setgroups
-            | SYS_landlock_restrict_self => without_service_thread(real),
+            | SYS_landlock_restrict_self => {
+                process::change_privileges(number, [a, b, c, d, e], real)
+            }
             SYS_io_uring_setup if may_offload() && is_libuv_loaded() => fail(ENOSYS)? as c_long,
             _ => {
                 prepare(number, [a, b, c]);
@@ -143,6 +144,10 @@ unsafe fn prepare(number: c_long, [a, b, c]: [usize; 3]) {
         SYS_execve | SYS_execveat => before_exec(),
         SYS_exit_group => before_exit(),
         SYS_exit => before_thread_exit(),
+        // SAFETY: these are the calls' own arguments.
+        SYS_setrlimit => unsafe { process::before_limit(0, a as _, b as _) },
+        // SAFETY: as above.
+        SYS_prlimit64 => unsafe { process::before_limit(a as _, b as _, c as _) },
         SYS_fork if forks(0) => fork::before_bare_fork(),
         SYS_clone if forks(a) => fork::before_bare_fork(),
         // SAFETY: `struct clone_args` starts with the flags.

@@ -90,6 +90,8 @@ impl Peer {
             "spawn-without-library" => process::spawn_plain(self.listener()?, rest.split(", "))?,
             "wait" => println!("{:?}", process::wait_for_children()?),
             "drop-root" => process::drop_root()?,
+            "forbid-threads" => process::forbid_threads(rest)?,
+            "confine-thread" => process::confine_thread()?,
             "exhaust-descriptors" => descriptors::exhaust(rest == "hard")?,
             "crowd" => descriptors::crowd()?,
             "echo-while-crowding" => descriptors::crowd_during_echo(self.stream()?)?,

@@ -51,3 +51,50 @@ pub fn drop_root() -> io::Result<()> {
     unistd::setgid(NOBODY.into())?;
     Ok(unistd::setuid(NOBODY.into())?)
 }
+
+/// Sets `RLIMIT_NPROC` to 0 for good, by the named call.
+pub fn forbid_threads(call: &str) -> io::Result<()> {
+    let (resource, old) = (libc::RLIMIT_NPROC, std::ptr::null_mut());
+    let none = &libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: each call reads one `rlimit`.
+    Errno::result(unsafe {
+        match call {
+            "setrlimit" => libc::setrlimit(resource, none).into(),
+            "prlimit" => libc::prlimit(0, resource, none, old).into(),
+            "syscall" => libc::syscall(libc::SYS_prlimit64, 0, resource, none, old),
+            _ => return Err(io::Error::other("no such call")),
+        }
+    })?;
+    Ok(())
+}
+
+/// Drops root with the calls that act on one thread only, and keeps `CAP_NET_BIND_SERVICE`.
+pub fn confine_thread() -> io::Result<()> {
+    const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
+    let kept = rustix::thread::CapabilitySet::NET_BIND_SERVICE.bits() as u32;
+    let (header, sets) = (
+        [CAPABILITY_VERSION_3, unistd::gettid().as_raw() as u32],
+        [kept, kept, 0, 0, 0, 0],
+    );
+    let (yes, no, cap_sys_admin) = (1_u64, 0_u64, 21_u64);
+    // SAFETY: each pointer is to as much as its call reads.
+    unsafe {
+        Errno::result(libc::prctl(
+            libc::PR_CAPBSET_DROP,
+            cap_sys_admin,
+            no,
+            no,
+            no,
+        ))?;
+        Errno::result(libc::prctl(libc::PR_SET_KEEPCAPS, yes, no, no, no))?;
+        Errno::result(libc::syscall(libc::SYS_setgroups, 1, &NOBODY))?;
+        Errno::result(libc::syscall(libc::SYS_setresgid, NOBODY, NOBODY, NOBODY))?;
+        Errno::result(libc::syscall(libc::SYS_setresuid, NOBODY, NOBODY, NOBODY))?;
+        Errno::result(libc::syscall(libc::SYS_capset, &header, &sets))?;
+        Errno::result(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, yes, no, no, no))?;
+    }
+    Ok(())
+}
