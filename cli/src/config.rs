@@ -46,7 +46,7 @@ pub fn run(arguments: &Arguments, output: &mut impl Write) -> anyhow::Result<Exi
                 Origin::Profile(profile) => format!("profile {profile}"),
                 other => origin_name(other),
             };
-            [setting.name.into(), setting.show(&reading.settings), origin]
+            [setting.name.into(), reading.show(setting), origin]
         });
         table::write(output, ["SETTING", "VALUE", "FROM"], rows)?;
         if let Some(file) = loaded.as_ref().ok().and_then(Rules::file) {
@@ -72,7 +72,7 @@ fn to_json(reading: &Reading, rules: &[Rule], complaints: &[String]) -> Value {
     let settings = reading.origins().map(|(setting, origin)| {
         json!({
             "name": setting.name,
-            "value": setting.show(&reading.settings),
+            "value": reading.show(setting),
             "origin": origin_name(origin),
             "default": setting.show(&Settings::default()),
             "values": setting.values,

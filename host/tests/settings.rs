@@ -104,7 +104,7 @@ fn every_documented_word_and_every_default_is_accepted() {
             .step_by(2)
             .chain([default.as_str()])
         {
-            assert_eq!(setting.show(&read(&[(setting.name, word)]).settings), word);
+            assert_eq!(read(&[(setting.name, word)]).show(setting), word);
         }
     }
 }

@@ -4,6 +4,7 @@
 //! come from there.
 
 mod complaint;
+mod configuration;
 mod environment;
 mod libvma;
 mod manual;
@@ -21,6 +22,7 @@ use warmwire_ring::Backend;
 
 pub use complaint::Complaint;
 pub(crate) use complaint::excerpt;
+pub use configuration::Configuration;
 pub use manual::manual;
 pub use profile::Profile;
 pub use reading::Reading;

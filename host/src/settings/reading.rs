@@ -5,7 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::libvma::{self, ALIASES, Alias};
 use super::{
-    Complaint, Execution, Origin, Setting, Settings, TABLE, environment, looks_like_ours, value,
+    Complaint, Configuration, Execution, Origin, Setting, Settings, TABLE, environment,
+    looks_like_ours, value,
 };
 
 /// The outcome of reading an environment.
@@ -15,6 +16,7 @@ pub struct Reading {
     pub settings: Settings,
     /// The variables that were ignored, and why.
     pub complaints: Vec<Complaint>,
+    configuration: Configuration,
     from_variable: [Option<Origin>; TABLE.len()],
     execution: Execution,
 }
@@ -33,6 +35,7 @@ impl Reading {
         let mut reading = Reading {
             settings: Settings::default(),
             complaints: Vec::new(),
+            configuration: Configuration::default(),
             from_variable: Default::default(),
             execution,
         };
@@ -41,8 +44,19 @@ impl Reading {
                 .iter()
                 .map(|(name, text)| (name.as_ref(), text.as_ref()));
             reading.read(&Variables(pairs.collect()));
+            reading.settings = reading.configuration.settings.clone();
         }
         reading
+    }
+
+    /// Every setting in effect.
+    pub fn configuration(&self) -> &Configuration {
+        &self.configuration
+    }
+
+    /// The value that `setting` has. It is outside text: escape it for a terminal.
+    pub fn show(&self, setting: &Setting) -> String {
+        setting.show_in(&self.configuration)
     }
 
     /// Each setting with the origin of its value, in the table's order.
@@ -53,10 +67,10 @@ impl Reading {
             .map(|(setting, from_variable)| {
                 let origin = match from_variable {
                     Some(origin) => origin.clone(),
-                    None if setting.show(&self.settings) == setting.show(&Settings::default()) => {
+                    None if self.show(setting) == setting.show(&Settings::default()) => {
                         Origin::Default
                     }
-                    None => Origin::Profile(self.settings.profile),
+                    None => Origin::Profile(self.configuration.profile),
                 };
                 (setting, origin)
             })
@@ -91,10 +105,10 @@ impl Reading {
         if setting.needs_trust && !self.trusts(setting.name) {
             return None;
         }
-        if setting.set(&mut self.settings, text) {
+        if setting.set(&mut self.configuration, text) {
             return Some(Origin::Environment);
         }
-        let kept = setting.show(&self.settings);
+        let kept = self.show(setting);
         self.complaints.push(Complaint::invalid(
             setting.name,
             text,
@@ -114,10 +128,10 @@ impl Reading {
         if setting.needs_trust && !self.trusts(&name) {
             return None;
         }
-        if (alias.translate)(text).is_some_and(|ours| setting.set(&mut self.settings, &ours)) {
+        if (alias.translate)(text).is_some_and(|ours| setting.set(&mut self.configuration, &ours)) {
             return Some(Origin::Translated(name));
         }
-        let kept = format!("{}={}", setting.name, setting.show(&self.settings));
+        let kept = format!("{}={}", setting.name, self.show(setting));
         self.complaints
             .push(Complaint::invalid(&name, text, alias.values, &kept));
         None
@@ -127,11 +141,11 @@ impl Reading {
         if let Some((name, id)) = variables.theirs(libvma::APPLICATION_ID)
             && self.trusts(&name)
         {
-            self.settings.application_id = Some(id.to_string_lossy().into());
+            self.configuration.application_id = Some(id.to_string_lossy().into());
         }
         if let Some((name, text)) = variables.theirs(libvma::OFFLOADED_SOCKETS) {
             // A mistyped value must not cause more to be offloaded than was meant.
-            self.settings.offloaded_sockets =
+            self.configuration.offloaded_sockets =
                 value::word(value::SWITCH, text).unwrap_or_else(|| {
                     self.complaints
                         .push(Complaint::invalid(&name, text, "`0` or `1`", "0"));

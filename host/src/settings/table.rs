@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::PathBuf;
 
 use super::value::{self, BACKENDS, LEVELS, PREWARM, PROFILES, SWITCH, word, word_for};
-use super::{RuleFile, Settings, Spin};
+use super::{Configuration, RuleFile, Settings, Spin};
 
 /// One variable. Its default is what it shows for [`Settings::default`].
 #[derive(Debug)]
@@ -17,30 +17,35 @@ pub struct Setting {
     pub help: &'static str,
     /// It would lend the process's privilege to the caller, so secure execution ignores it.
     pub needs_trust: bool,
-    parse: fn(&mut Settings, &OsStr) -> Option<()>,
-    print: fn(&Settings) -> String,
+    parse: fn(&mut Configuration, &OsStr) -> Option<()>,
+    print: fn(&Configuration) -> String,
 }
 
 impl Setting {
-    /// This setting's value in `settings`. It is outside text: escape it for a terminal.
+    /// Like [`show_in`](Self::show_in), with defaults for what `settings` lacks.
     pub fn show(&self, settings: &Settings) -> String {
-        (self.print)(settings)
+        self.show_in(&settings.clone().into())
+    }
+
+    /// This setting's value in `configuration`. It is outside text: escape it for a terminal.
+    pub fn show_in(&self, configuration: &Configuration) -> String {
+        (self.print)(configuration)
     }
 
     /// Returns false, and changes nothing, if `text` is not valid.
-    pub(super) fn set(&self, settings: &mut Settings, text: &OsStr) -> bool {
-        (self.parse)(settings, text).is_some()
+    pub(super) fn set(&self, configuration: &mut Configuration, text: &OsStr) -> bool {
+        (self.parse)(configuration, text).is_some()
     }
 }
 
 /// Every setting. The profile is first because it resets all the others.
-pub static TABLE: [Setting; 14] = [
+pub static TABLE: [Setting; 15] = [
     Setting {
         name: "WARMWIRE_PROFILE",
         values: "`default`, `latency`, `throughput` or `efficient`",
         help: "The defaults for the other settings.",
         needs_trust: false,
-        parse: |all, text| word(PROFILES, text).map(|profile| *all = profile.settings()),
+        parse: |all, text| word(PROFILES, text).map(|profile| *all = profile.settings().into()),
         print: |all| all.profile.to_string(),
     },
     Setting {
@@ -115,6 +120,14 @@ pub static TABLE: [Setting; 14] = [
         needs_trust: false,
         parse: |all, text| value::cpu(text).map(|cpu| all.service_cpu = cpu),
         print: |all| all.service_cpu.map_or("any".into(), |cpu| cpu.to_string()),
+    },
+    Setting {
+        name: "WARMWIRE_TCP_NODELAY",
+        values: "`0` or `1`",
+        help: "Start each TCP socket with `TCP_NODELAY` set, which switches Nagle's algorithm off.",
+        needs_trust: false,
+        parse: |all, text| word(SWITCH, text).map(|on| all.tcp_nodelay = on),
+        print: |all| word_for(SWITCH, &all.tcp_nodelay).into(),
     },
     Setting {
         name: "WARMWIRE_RULES",

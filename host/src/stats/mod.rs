@@ -11,9 +11,11 @@ mod mapping;
 mod observer;
 mod publisher;
 mod report;
+mod totals;
 
 pub use capture::{CaptureReader, CaptureWriter, Direction, Frame};
 pub use histogram::Histogram;
 pub use observer::{ObserveError, Observer, descriptors};
 pub use publisher::Publisher;
 pub use report::{Carrier, Lane, Report, Socket, Step};
+pub use totals::{Cause, Counters, Outcome, Row, Total, Totals};

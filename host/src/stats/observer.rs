@@ -208,7 +208,11 @@ fn checked_header(segment: &OwnedFd) -> Result<Header, ObserveError> {
 
 /// Looks before it opens, since the number may have come to mean a device or a file on disk.
 /// Also returns the owner.
-fn open_as(path: &str, kind: FileType, access: OFlags) -> Result<(OwnedFd, u32), ObserveError> {
+pub(super) fn open_as(
+    path: &str,
+    kind: FileType,
+    access: OFlags,
+) -> Result<(OwnedFd, u32), ObserveError> {
     let handle = fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let status = fs::fstat(&handle)?;
     let is_on_disk = kind == FileType::RegularFile && status.st_nlink != 0;

@@ -114,7 +114,7 @@ impl Publisher {
 }
 
 /// Growing a file past `ulimit -f` would raise `SIGXFSZ`.
-fn check_size(size: u64) -> io::Result<()> {
+pub(super) fn check_size(size: u64) -> io::Result<()> {
     match getrlimit(Resource::Fsize).current {
         Some(limit) if limit < size => Err(Errno::FBIG.into()),
         _ => Ok(()),

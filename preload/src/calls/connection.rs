@@ -9,7 +9,7 @@ use rustix::net::SocketFlags;
 
 use super::blocking::{self, Operation};
 use super::{Held, descriptors, own_process, with_socket};
-use crate::descriptors::{Description, Entries, Reason};
+use crate::descriptors::{Description, Entries, Reason, totals};
 use crate::engine::{Open, Process};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::sync::Arc;
@@ -84,6 +84,9 @@ pub fn connect(fd: RawFd, peer: Option<SocketAddr>, has_begun: &mut bool) -> Out
     with_socket(fd, |held| {
         let is_first = held.socket.connect(peer)?;
         *has_begun |= is_first;
+        if is_first {
+            totals::offloaded();
+        }
         if is_first && held.socket.file().is_nonblocking() {
             return Err(Errno::INPROGRESS.into());
         }
@@ -156,8 +159,12 @@ impl Accepting {
         made_with: SocketFlags,
     ) {
         let fd = match socket {
-            NewSocket::Offloaded(socket) => install(process, socket, made_with, self.flags),
+            NewSocket::Offloaded(socket) => {
+                totals::offloaded();
+                install(process, socket, made_with, self.flags)
+            }
             NewSocket::Kernel(socket, reason) => {
+                totals::left_to_kernel(reason);
                 if made_with != self.flags {
                     let _ = rustix::io::fcntl_setfd(&socket, FdFlags::empty());
                 }

@@ -54,7 +54,7 @@ impl Entry {
     pub(super) fn pack(self) -> u64 {
         match self {
             Entry::Foreign => 0,
-            Entry::Kernel(reason) => (reason as u64 + 1) << 8,
+            Entry::Kernel(reason) => (reason.index() as u64 + 1) << 8,
             Entry::Open => OPEN,
             Entry::Connected(shortcut) => shortcut.0,
         }
@@ -65,8 +65,8 @@ impl Entry {
         match word & 0xff {
             CONNECTED => Entry::Connected(Shortcut(word)),
             OPEN => Entry::Open,
-            _ => (Reason::ALL.get((word as usize >> 8).wrapping_sub(1)))
-                .map_or(Entry::Foreign, |&reason| Entry::Kernel(reason)),
+            _ if word == 0 => Entry::Foreign,
+            _ => Reason::from_index((word as usize >> 8) - 1).map_or(Entry::Foreign, Entry::Kernel),
         }
     }
 

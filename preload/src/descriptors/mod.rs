@@ -9,7 +9,9 @@ mod entry;
 mod file;
 mod placeholders;
 mod reason;
+mod reason_names;
 mod table;
+pub mod totals;
 
 pub use entry::{Entries, Entry, Shortcut};
 pub use file::File;

@@ -1,30 +1,45 @@
 //! Why a TCP socket is the kernel's.
+//!
+//! A reason may name the option or rule behind it: `Reason::SocketOption.naming("TCP_MD5SIG")`.
+//! `==` compares kinds, and so ignores the name. A pattern does not: match on [`Reason::kind`].
 
 use std::fmt;
 
+use super::reason_names::Name;
 use crate::sys::settings::settings;
 
 macro_rules! reasons {
     ($($name:ident => $text:literal,)*) => {
         /// Displays as the cause, and the cure where there is one.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[repr(u8)]
+        #[derive(Clone, Copy, Debug)]
         pub enum Reason {
             $(#[doc = $text] $name,)*
+            /// One of the others, with the option or rule behind it.
+            Named(Name),
         }
 
         impl Reason {
+            /// Every kind.
             pub const ALL: &[Reason] = &[$(Reason::$name,)*];
+            const IDENTIFIERS: &[&str] = &[$(stringify!($name),)*];
+            const TEXTS: &[&str] = &[$($text,)*];
 
-            pub fn text(self) -> &'static str {
+            /// Where its kind is in [`ALL`](Self::ALL).
+            #[inline]
+            fn kind_index(self) -> usize {
+                enum Kind {
+                    $($name,)*
+                }
                 match self {
-                    $(Reason::$name => $text,)*
+                    $(Reason::$name => Kind::$name as usize,)*
+                    Reason::Named(name) => name.kind.into(),
                 }
             }
         }
     };
 }
 
+// Operators alert on each identifier's [code](Reason::code), so none may be renamed.
 reasons! {
     NoOffload => "the process runs without offload; see the log",
     Local => "the peer is this host",
@@ -62,6 +77,63 @@ reasons! {
 }
 
 impl Reason {
+    /// One more than the greatest [`index`](Self::index).
+    pub const INDICES: usize = Self::ALL.len() + Name::MOST;
+
+    /// The same kind, with the option or rule behind it. A long name is cut short, and once the
+    /// process has met [`Name::MOST`] names, new ones are left out. A known name takes no lock.
+    pub fn naming(self, name: impl fmt::Display) -> Reason {
+        Name::intern(self.kind_index() as u8, &name).map_or(self.kind(), Reason::Named)
+    }
+
+    /// The same without a name, for a `match`.
+    #[inline]
+    pub fn kind(self) -> Reason {
+        Self::ALL[self.kind_index()]
+    }
+
+    /// The option or rule. It may be outside text.
+    pub fn name(self) -> Option<&'static str> {
+        match self {
+            Reason::Named(name) => Some(name.text()),
+            _ => None,
+        }
+    }
+
+    /// What its kind means.
+    pub fn text(self) -> &'static str {
+        Self::TEXTS[self.kind_index()]
+    }
+
+    /// Its kind's label in the statistics, such as `socket_option`.
+    pub fn code(self) -> String {
+        let mut code = String::new();
+        for letter in Self::IDENTIFIERS[self.kind_index()].chars() {
+            if letter.is_ascii_uppercase() && !code.is_empty() {
+                code.push('_');
+            }
+            code.push(letter.to_ascii_lowercase());
+        }
+        code
+    }
+
+    /// A small number that tells both kind and name.
+    #[inline]
+    pub fn index(self) -> usize {
+        match self {
+            Reason::Named(name) => Self::ALL.len() + name.index(),
+            _ => self.kind_index(),
+        }
+    }
+
+    #[inline]
+    pub fn from_index(index: usize) -> Option<Reason> {
+        match index.checked_sub(Self::ALL.len()) {
+            None => Some(Self::ALL[index]),
+            Some(index) => Name::from_index(index).map(Reason::Named),
+        }
+    }
+
     /// Logs that the kernel carries something.
     pub fn log(self, what: fmt::Arguments) {
         if settings().require && self != Reason::Exit {
@@ -72,8 +144,38 @@ impl Reason {
     }
 }
 
+impl PartialEq for Reason {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.kind_index() == other.kind_index()
+    }
+}
+
+impl Eq for Reason {}
+
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.text())
+        match self.name() {
+            Some(name) => write!(f, "{} ({name})", self.text()),
+            None => f.write_str(self.text()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_shows_and_survives_packing_but_does_not_change_the_kind() {
+        let named = Reason::SocketOption.naming(format_args!("TCP_{}", "MD5SIG"));
+        assert_eq!(named, Reason::SocketOption);
+        assert!(matches!(named.kind(), Reason::SocketOption));
+        assert_eq!(named.code(), "socket_option");
+        let unpacked = Reason::from_index(named.index()).unwrap();
+        assert!(unpacked.to_string().ends_with("implement (TCP_MD5SIG)"));
+        let again = |kind: Reason| kind.naming("TCP_MD5SIG").index();
+        assert_eq!(again(Reason::SocketOption), named.index());
+        assert_ne!(again(Reason::Call), named.index());
     }
 }

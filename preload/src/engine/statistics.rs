@@ -143,7 +143,9 @@ fn last_report(cause: &dyn Display) -> Report {
 
 fn describe_sockets(process: &Process) -> Vec<Socket> {
     let describe = |(fd, entry)| match entry {
-        Entry::Kernel(reason) => describe_kernel_socket(fd, Carrier::Kernel(reason.text().into())),
+        Entry::Kernel(reason) => {
+            describe_kernel_socket(fd, Carrier::Kernel(reason.to_string().into()))
+        }
         _ => process.table.inspect(fd, |open| match open {
             Open::Socket(socket) => socket.describe(fd),
             Open::Inherited(_) => describe_kernel_socket(fd, Carrier::Ancestor),

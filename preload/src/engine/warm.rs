@@ -15,7 +15,7 @@ use warmwire_ring::{Backend, OpenError};
 use super::interfaces::{is_chosen, may_open_rings};
 use super::process::Lineage;
 use super::{Engine, Open, Process, statistics};
-use crate::descriptors::{Description, Reason};
+use crate::descriptors::{Description, Reason, totals};
 use crate::lane::{self, Host, Topic};
 use crate::readiness::Sources;
 use crate::sys::settings::{self, settings};
@@ -92,6 +92,7 @@ impl Process {
             return;
         }
         settings::start_log();
+        totals::start();
         match self.make_engine(&mut lineage) {
             Ok(engine) => {
                 lineage.host = Some(engine.host);
@@ -268,6 +269,7 @@ pub fn refuse(process: &Process, cause: &dyn Display) {
     settings::start_log();
     process.is_forbidden.store(true, Relaxed);
     give_up(cause);
+    totals::start();
     statistics::publish_refusal(cause);
 }
 

@@ -2,19 +2,19 @@
 
 use std::sync::{LazyLock, Once};
 
-use warmwire_host::settings::{Complaint, Settings};
+use warmwire_host::settings::{Complaint, Configuration, Reading};
 
 use super::log;
 
-static READING: LazyLock<(Settings, Vec<Complaint>)> = LazyLock::new(Settings::from_env);
+static READING: LazyLock<Reading> = LazyLock::new(Reading::from_env);
 
 #[inline]
-pub fn settings() -> &'static Settings {
-    &READING.0
+pub fn settings() -> &'static Configuration {
+    READING.configuration()
 }
 
 pub fn has_mistakes() -> bool {
-    READING.1.iter().any(Complaint::is_mistake)
+    READING.complaints.iter().any(Complaint::is_mistake)
 }
 
 /// Starts the log, and reports what is wrong with the settings. Only a process that offloads, or
@@ -23,7 +23,7 @@ pub fn start_log() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         log::start(settings());
-        for complaint in &READING.1 {
+        for complaint in &READING.complaints {
             tracing::warn!("{complaint}");
         }
     });

@@ -31,6 +31,6 @@ pub fn check_server(host: &Host, bound: SocketAddr, answers: &ListenAddress) -> 
 fn obey(forbidding: Option<&Rule>) -> Result<(), Reason> {
     forbidding.map_or(Ok(()), |rule| {
         tracing::debug!("line {} of the rule file applies: {rule}", rule.line);
-        Err(Reason::Rule)
+        Err(Reason::Rule.naming(format_args!("line {}", rule.line)))
     })
 }

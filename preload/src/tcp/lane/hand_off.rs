@@ -10,7 +10,7 @@ use warmwire_ring::descriptor::{self, Descriptor};
 use warmwire_stack::{ConnectionId, Flow, Snapshot};
 
 use super::{Locked, State};
-use crate::descriptors::{Reason, tcp_socket};
+use crate::descriptors::{Reason, tcp_socket, totals};
 use crate::lane::Port;
 use crate::sys::sync::Arc;
 use crate::sys::{heap, kernel};
@@ -53,6 +53,7 @@ pub(super) fn connection(state: &mut State, port: &mut Port, key: u32, reason: R
         return false;
     }
     state.stack.forget(id);
+    totals::handed_off(reason);
     let attributes = state.remove(port, key);
     attributes.watches.mirror(libc::EPOLL_CTL_ADD, &file);
     file.leave_to_kernel(reason);

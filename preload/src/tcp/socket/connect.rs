@@ -8,7 +8,7 @@ use warmwire_host::network::RouteQuery;
 use warmwire_stack::State as Phase;
 
 use super::{Binding, Fresh, Stage, TcpSocket, Unconnected, transfer};
-use crate::descriptors::{Entry, File, Reason};
+use crate::descriptors::{Entry, File, Reason, totals};
 use crate::readiness::Watch;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::{heap, kernel};
@@ -89,6 +89,7 @@ pub fn start(socket: &TcpSocket, peer: Option<SocketAddr>) -> Outcome<bool> {
         (Stage::Unconnected(mut fresh), _) => {
             let peer = peer.ok_or(Reason::Call);
             if let Err(reason) = peer.and_then(|peer| send_syn(socket.tcp, &mut fresh, peer)) {
+                totals::left_to_kernel(reason);
                 fresh.hand_off(reason);
                 return Err(Stop::Kernel);
             }

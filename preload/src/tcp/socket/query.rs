@@ -136,7 +136,7 @@ pub fn describe(socket: &TcpSocket, fd: RawFd) -> Option<stats::Socket> {
         let Ok(listening) = socket.listening() else {
             return describe_kernel_socket(fd, Carrier::Undecided);
         };
-        let kernels = |reason: Reason| Carrier::Kernel(reason.text().into());
+        let kernels = |reason: Reason| Carrier::Kernel(reason.to_string().into());
         let mut described =
             describe_kernel_socket(fd, listening.obstacle().map_or(Carrier::Lanes, kernels))?;
         described.receive_queue += listening.waiting() as u64;

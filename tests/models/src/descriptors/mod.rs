@@ -6,8 +6,11 @@ mod entry;
 #[allow(dead_code, reason = "the library uses more of it than the models")]
 #[path = "../../../../preload/src/descriptors/file.rs"]
 mod file;
+#[allow(dead_code, reason = "the library uses more of it than the models")]
 #[path = "../../../../preload/src/descriptors/reason.rs"]
 mod reason;
+#[path = "../../../../preload/src/descriptors/reason_names.rs"]
+mod reason_names;
 #[path = "../../../../preload/src/descriptors/table.rs"]
 mod table;
 

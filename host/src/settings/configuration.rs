@@ -1,0 +1,39 @@
+//! Every setting, in a type that can grow.
+
+use std::ops::{Deref, DerefMut};
+
+use super::Settings;
+
+/// [`Settings`], to which it dereferences, and the rest. Callers may build a `Settings` field by
+/// field, so new settings go here.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Configuration {
+    /// What it dereferences to.
+    pub settings: Settings,
+    /// TCP sockets start with `TCP_NODELAY` set.
+    pub tcp_nodelay: bool,
+}
+
+impl From<Settings> for Configuration {
+    fn from(settings: Settings) -> Self {
+        Self {
+            settings,
+            ..Self::default()
+        }
+    }
+}
+
+impl Deref for Configuration {
+    type Target = Settings;
+
+    fn deref(&self) -> &Settings {
+        &self.settings
+    }
+}
+
+impl DerefMut for Configuration {
+    fn deref_mut(&mut self) -> &mut Settings {
+        &mut self.settings
+    }
+}
