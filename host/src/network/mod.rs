@@ -26,6 +26,7 @@ use neighbour::Neighbours;
 use netlink::{Channel, Subscription};
 use routing::{Answers, Miss, Routing, Update};
 pub use routing::{NoRoute, Route, RouteQuery};
+pub use warmwire_stack::Flow;
 
 const RTNLGRP_NEXTHOP: u32 = 32;
 const GROUPS: [u32; 12] = [

@@ -46,6 +46,7 @@ reasons! {
     NoRoute => "no plain unicast route leads to the peer",
     Interface => "its interface is not offloaded",
     Firewall => "the host filters or translates traffic; WARMWIRE_BYPASS_FIREWALL=1 overrides",
+    FirewallHandshake => "the firewall must see its handshake; it is offloaded once it is busy",
     Rule => "the rule file says so; `warmwire config` shows it",
     OwnPort => "it connects from a port of its own; bind to port 0 instead",
     NoPorts => "no reserved port is free for this destination",

@@ -3,9 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::thread::CapabilitySet;
-use warmwire_host::network::{Filtering, Network};
+use warmwire_host::network::{Filtering, Flow, Network};
 
 use super::Host;
+use crate::descriptors::Reason;
 use crate::sys::kernel;
 use crate::sys::settings::settings;
 
@@ -21,6 +22,15 @@ pub struct Review {
 impl Host {
     pub fn is_filtered(&self, ipv6: bool) -> bool {
         self.filtered[usize::from(ipv6)].load(Relaxed)
+    }
+
+    /// Whether a connection that the kernel carries may move onto a ring.
+    #[allow(dead_code)]
+    pub fn may_take_over(&self, flow: &Flow, _interface: u32) -> Result<(), Reason> {
+        match self.is_filtered(flow.local.is_ipv6()) {
+            true => Err(Reason::Firewall),
+            false => Ok(()),
+        }
     }
 
     /// Notes which families are filtered. The network stays locked until then, so that whoever

@@ -6,6 +6,7 @@ pub mod identity;
 pub mod servers;
 mod stage;
 pub mod traffic;
+pub mod ufw;
 pub mod usage;
 
 pub use stage::{End, NOBODY, PORT, Stage, can_change_user};
