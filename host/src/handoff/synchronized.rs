@@ -124,6 +124,8 @@ impl Restoration<'_> {
             .map_err(Step::Repair.failed())?;
         if needs_round_trip(self.snapshot) {
             self.seed_round_trip().map_err(Step::SendQueue.failed())?;
+        } else if !self.has_ended() {
+            self.seed_timestamp();
         }
         if !self.has_ended() {
             self.fill_send_queue().map_err(Step::SendQueue.failed())?;
@@ -160,6 +162,17 @@ impl Restoration<'_> {
             });
         }
         Ok(())
+    }
+
+    /// `TCP_REPAIR` cannot set TS.Recent, so the kernel would echo 0 until it hears from the peer.
+    /// Nothing waits for this segment, which may arrive late, so it has the peer's true window.
+    fn seed_timestamp(&mut self) {
+        if let Some(clocks) = self.snapshot.timestamps {
+            self.replay.send(Segment {
+                options: &timestamp_option(clocks.recent, 0),
+                ..self.open_segment()
+            });
+        }
     }
 
     fn fill_send_queue(&mut self) -> rustix::io::Result<()> {
@@ -217,6 +230,16 @@ impl Restoration<'_> {
             acknowledgement: self.unacknowledged,
             flags,
             ..Segment::default()
+        }
+    }
+
+    /// An ACK from the peer that says nothing new, with its window.
+    fn open_segment(&self) -> Segment<'static> {
+        let scale = self.snapshot.window_scale.unwrap_or_default().send;
+        let window = (self.snapshot.send_window >> scale).try_into();
+        Segment {
+            window: window.unwrap_or(u16::MAX),
+            ..self.segment(ACK)
         }
     }
 
@@ -299,14 +322,7 @@ impl Restoration<'_> {
     /// send the acknowledgement that we still owe.
     fn replay_received(&mut self) {
         let snapshot = self.snapshot;
-        let scale = snapshot.window_scale.unwrap_or_default().send;
-        let window = (snapshot.send_window >> scale)
-            .try_into()
-            .unwrap_or(u16::MAX);
-        let plain = Segment {
-            window,
-            ..self.segment(ACK)
-        };
+        let plain = self.open_segment();
         for (first, bytes) in &snapshot.out_of_order {
             for (index, payload) in bytes.chunks(LARGEST_PAYLOAD).enumerate() {
                 let sequence = first.wrapping_add((index * LARGEST_PAYLOAD) as u32);

@@ -45,9 +45,11 @@ trait Controller {
     fn forget(&mut self);
 }
 
-/// What only a connection that fills its window needs.
+/// What only a connection that uses its window needs.
 #[derive(Default)]
 struct Growth {
+    /// The most segments in flight up to `Window::used_at`, if they did not fill the window.
+    peak: Option<u32>,
     hystart: HyStart,
     cubic: Cubic,
     reno: Reno,
@@ -58,8 +60,8 @@ pub struct Window {
     pub threshold: u32,
     /// Segments delivered towards the next increase.
     credit: u32,
-    /// The window was full when this was SND.NXT. Only a window in use grows (RFC 7661).
-    pub full_at: Option<Seq>,
+    /// The window was in use when this was SND.NXT. Only such a window grows (RFC 7661).
+    pub used_at: Option<Seq>,
     choice: Congestion,
     growth: Lazy<Growth>,
 }
@@ -70,7 +72,7 @@ impl Window {
             size: INITIAL_WINDOW,
             threshold: NO_THRESHOLD,
             credit: 0,
-            full_at: None,
+            used_at: None,
             choice,
             growth: Lazy::default(),
         }
@@ -98,11 +100,36 @@ impl Window {
         }
     }
 
+    /// The window has stopped the sender at `send_next`.
+    #[inline(always)]
+    pub fn note_full(&mut self, send_next: Seq) {
+        self.used_at = Some(send_next);
+        if let Some(growth) = self.growth.get_mut() {
+            growth.peak = None;
+        }
+    }
+
+    /// The window has room beside the `outstanding` segments. As in Linux, slow start still takes
+    /// it to twice their number.
+    #[inline(always)]
+    pub fn note_use(&mut self, send_next: Seq, outstanding: u32) {
+        if self.size < self.threshold.min(2 * outstanding) {
+            let growth = self.growth.make();
+            if self.used_at.is_none() || growth.peak.is_some_and(|peak| peak < outstanding) {
+                (self.used_at, growth.peak) = (Some(send_next), Some(outstanding));
+            }
+        }
+    }
+
     /// Slow start and congestion avoidance (RFC 5681, 3.1).
     pub fn grow(&mut self, progress: &Progress) {
-        let Some(full_at) = self.full_at else { return };
-        if progress.ack >= full_at {
-            self.full_at = None;
+        let Some(used_at) = self.used_at else { return };
+        if progress.ack >= used_at {
+            self.used_at = None;
+        }
+        let peak = self.growth.make().peak;
+        if peak.is_some_and(|peak| self.size >= self.threshold.min(2 * peak)) {
+            return;
         }
         let mut delivered = progress.delivered;
         if self.threshold == NO_THRESHOLD && self.choice == Congestion::Cubic {
@@ -167,7 +194,7 @@ mod tests {
             for _ in 0..window.size {
                 ack += 1;
                 let send_next = ack + window.size;
-                window.full_at = Some(send_next);
+                window.note_full(send_next);
                 window.grow(&Progress {
                     now,
                     delivered: 1,

@@ -52,7 +52,7 @@ impl Connection {
             self.board.acknowledge_orderly(ack)
         };
         self.release_acknowledged(shared, ack);
-        if self.window.full_at.is_none() && self.rtt.is_fresh(now) {
+        if self.window.used_at.is_none() && self.rtt.is_fresh(now) {
             self.on_progress(now, None);
         } else {
             self.measure_and_grow(shared, now, delivered, sent_at);
@@ -70,7 +70,7 @@ impl Connection {
     ) {
         let sample = Some(now.micros_since(sent_at));
         self.on_progress(now, sample);
-        if self.window.full_at.is_some() {
+        if self.window.used_at.is_some() {
             self.grow_window(shared, now, delivered, sample);
         }
     }

@@ -4,6 +4,7 @@ use std::net::Shutdown;
 
 use super::{Connection, Deadlines, Due, Loss};
 use crate::buffer::Reassembly;
+use crate::lazy::Lazy;
 use crate::sequence::Seq;
 use crate::shared::Shared;
 use crate::time_wait::TimeWaitState;
@@ -89,7 +90,7 @@ impl Connection {
     pub(super) fn on_reset(&mut self, shared: &mut Shared) {
         shared.counters.resets_in += 1;
         let failure = match self.state {
-            State::SynSent | State::SynReceived => Failure::Refused,
+            State::SynSent => Failure::Refused,
             State::CloseWait => Failure::BrokenPipe,
             _ => Failure::Reset,
         };
@@ -163,6 +164,7 @@ impl Connection {
         (self.tx.shut, self.rx.shut) = (true, true);
         (self.tx.buffered, self.tx.unsent) = (0, 0);
         self.tx.next = self.tx.unacknowledged;
+        self.tx.record_ends = Lazy::default();
         if self.tx.fin != Fin::Acknowledged {
             self.tx.fin = Fin::None;
         }

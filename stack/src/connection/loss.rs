@@ -15,7 +15,7 @@ const DUPLICATE_THRESHOLD: u32 = 3;
 
 pub struct Loss {
     pub phase: Phase,
-    /// Loss recovery has work pending, so the next ACK must not take the fast path.
+    /// Loss recovery has work pending, or a record's end waits, so no fast path may be taken.
     pub slow_path: bool,
     /// Timeouts since the last progress, and since the last RTT sample.
     pub timeouts: u8,
@@ -224,7 +224,8 @@ impl Connection {
         loss.slow_path = loss.phase != Phase::Open
             || loss.duplicates > 0
             || loss.probe.is_some()
-            || !self.board.is_orderly();
+            || !self.board.is_orderly()
+            || self.tx.record_ends.get().is_some();
     }
 
     pub(super) fn on_reorder_timeout(&mut self, shared: &mut Shared, now: Instant) {
@@ -273,7 +274,7 @@ impl Connection {
         if over {
             if loss.phase != Phase::Loss {
                 self.window.size = self.window.threshold;
-                self.window.full_at = None;
+                self.window.used_at = None;
             }
             if loss.phase != Phase::WindowReduced {
                 loss.history.make().rack.on_recovered();

@@ -39,7 +39,8 @@ impl Connection {
             && self.path.given.next_hop.is_some()
             && !self.holds_runt()
             && tx.buffered <= tx.window
-            && self.board.outstanding + 1 < self.window.size
+            // Beyond half of the window, its use must be noted.
+            && self.board.outstanding < self.window.size / 2
             && tx.unsent as usize + HEADROOM <= space
             && (self.window.size <= INITIAL_WINDOW || !self.has_idled(now))
     }
@@ -157,7 +158,7 @@ impl Connection {
             self.window.size.saturating_sub(self.in_flight())
         };
         if room == 0 {
-            self.window.full_at = Some(self.tx.next);
+            self.window.note_full(self.tx.next);
             return None;
         }
         let usable = (self.tx.unacknowledged + self.tx.window).beyond(self.tx.next);
@@ -165,12 +166,15 @@ impl Connection {
         let fin = closing && len == unsent && usable > len;
         let mut piece = self.commit(shared, now, len, segments, fin);
         if segments >= room {
-            self.window.full_at = Some(self.tx.next);
+            self.window.note_full(self.tx.next);
+        } else {
+            self.window.note_use(self.tx.next, self.board.outstanding);
         }
         if self.loss.phase != Phase::Open {
             self.loss.history.make().prr.on_sent(segments);
         }
-        piece.flags.set(Flags::PSH, len == unsent && len > 0);
+        let ends_record = self.tx.pass_record_end();
+        (piece.flags).set(Flags::PSH, ends_record || (len == unsent && len > 0));
         Some(piece)
     }
 
@@ -247,7 +251,7 @@ impl Connection {
         } else {
             room
         };
-        let mut len = unsent.min(self.burst(shared, room, space));
+        let mut len = (self.tx.unsent_in_record()).min(self.burst(shared, room, space));
         if len > usable {
             let takes_all = forced && self.board.is_empty();
             len = if takes_all {
@@ -301,7 +305,7 @@ impl Connection {
             undo.on_resend(Span::new(start, start + len + u32::from(fin)), clock);
         }
         if self.in_flight() >= self.window.size {
-            self.window.full_at = Some(self.tx.next);
+            self.window.note_full(self.tx.next);
         }
         if start == self.tx.unacknowledged && self.loss.timeouts == 0 {
             self.arm_retransmit(shared, now, self.rtt.backed_off(self.loss.backoff));

@@ -1,7 +1,7 @@
 //! The path to the peer: segment size, ICMP errors (RFC 1191, RFC 8201, RFC 5927) and black holes
 //! (RFC 4821).
 
-use super::{Connection, Parameters, Settings};
+use super::{Connection, Owner, Parameters, Settings};
 use crate::key::Key;
 use crate::shared::Shared;
 use crate::wire::{IcmpError, Report, Route, TIMESTAMP_LEN, Template};
@@ -204,6 +204,13 @@ impl Connection {
 
     /// Says whether the message quotes a sequence number in flight, and so was believed.
     pub fn on_icmp(&mut self, shared: &mut Shared, now: Instant, report: &Report) -> bool {
+        if let Owner::HalfOpen(_) = self.owner {
+            let quotes_syn = report.seq == self.tx.unacknowledged;
+            if quotes_syn && report.ends_half_open {
+                self.end(shared, None);
+            }
+            return quotes_syn;
+        }
         if !report.seq.within(self.tx.unacknowledged, self.tx.next) {
             return false;
         }

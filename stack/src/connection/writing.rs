@@ -1,9 +1,11 @@
 //! The program's side of sending, and the send buffer's size: Linux's `tcp_sendmsg`.
 
+use std::collections::VecDeque;
 use std::io::IoSlice;
 
 use super::Connection;
 use crate::buffer::{Pages, Priority};
+use crate::lazy::Lazy;
 use crate::sequence::Seq;
 use crate::shared::Shared;
 use crate::{Failure, Fin, Instant, IoError, Readiness};
@@ -43,6 +45,8 @@ pub struct Sender {
     pub identification: u16,
     /// The end of a small segment in flight (Minshall's form of Nagle's rule).
     pub runt_end: Option<Seq>,
+    /// Where the unsent writes with `MSG_EOR` end. Never empty.
+    pub record_ends: Lazy<VecDeque<Seq>>,
     pub last_sent: Instant,
     /// From SND.UNA on.
     pub pages: Pages,
@@ -68,9 +72,31 @@ impl Sender {
             wants_room: false,
             identification: initial.0 as u16,
             runt_end: None,
+            record_ends: Lazy::default(),
             last_sent: now,
             pages: Pages::default(),
         }
+    }
+
+    /// The unsent bytes that may share a segment.
+    #[inline(always)]
+    pub fn unsent_in_record(&self) -> u32 {
+        let end = self.record_ends.get().and_then(VecDeque::front);
+        end.map_or(self.unsent, |&end| end - self.next)
+    }
+
+    /// Forgets the record that was just sent to its end, and says whether there was one.
+    #[inline(always)]
+    pub fn pass_record_end(&mut self) -> bool {
+        let Some(ends) = self.record_ends.get_mut() else {
+            return false;
+        };
+        let has_ended = ends.front().is_some_and(|&end| end <= self.next);
+        if has_ended {
+            ends.pop_front();
+            self.record_ends.free_if(VecDeque::is_empty);
+        }
+        has_ended
     }
 }
 
@@ -215,8 +241,19 @@ impl Connection {
         }
     }
 
-    /// `TCP_NODELAY` was switched on, or `TCP_CORK` off.
-    pub(super) fn push(&mut self, shared: &mut Shared) {
+    /// `MSG_EOR`: later bytes start a new segment.
+    pub fn end_record(&mut self) {
+        if self.tx.unsent > 0 {
+            let (end, ends) = (self.tx.next + self.tx.unsent, self.tx.record_ends.make());
+            if ends.back() != Some(&end) {
+                ends.push_back(end);
+            }
+            self.loss.slow_path = true;
+        }
+    }
+
+    /// `TCP_NODELAY` was set, or `TCP_CORK` cleared.
+    pub fn push(&mut self, shared: &mut Shared) {
         if self.tx.unsent > 0 {
             self.tx.more = false;
             self.tx.pushed |= self.options.no_delay;

@@ -148,7 +148,7 @@ impl Stack {
             .map_or(0, |listener| listener.half_open)
     }
 
-    /// Ends a listener, and resets its half-open and unaccepted connections.
+    /// Ends a listener, and resets its unaccepted connections. Half-open ones are only forgotten.
     pub fn close_listener(&mut self, now: Instant, id: ListenerId) {
         let Some(listener) = self.listeners.get(id.index()) else {
             return;
@@ -164,7 +164,10 @@ impl Stack {
             .chain(half_open)
             .collect();
         for index in rest {
-            self.connections[index as usize].abort(&mut self.shared, now, None);
+            let connection = &mut self.connections[index as usize];
+            if connection.owner == Owner::Queued {
+                connection.abort(&mut self.shared, now, None);
+            }
             self.remove(index);
         }
         let listener = self.listeners.remove(id.index());

@@ -77,6 +77,21 @@ impl Stack {
         (self.held_mut(id)).is_ok_and(|(held, shared)| held.send_whole(shared, bytes, more))
     }
 
+    /// `MSG_EOR`, after a write and before it is transmitted: later bytes start a new segment.
+    pub fn end_record(&mut self, id: ConnectionId) {
+        if let Ok((connection, _)) = self.held_mut(id) {
+            connection.end_record();
+        }
+    }
+
+    /// Releases what `MSG_MORE` holds back, and with `no_delay` what a cork does. Linux does that
+    /// whenever `TCP_NODELAY` is set or `TCP_CORK` cleared, even if neither changes.
+    pub fn push(&mut self, id: ConnectionId) {
+        if let Ok((connection, shared)) = self.held_mut(id) {
+            connection.push(shared);
+        }
+    }
+
     /// How much [`send`](Self::send) would take now, at least.
     pub fn send_room(&self, id: ConnectionId) -> usize {
         self.held(id)

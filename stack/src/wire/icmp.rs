@@ -16,6 +16,8 @@ pub struct Report {
     pub key: Key,
     pub seq: Seq,
     pub error: IcmpError,
+    /// Linux drops a listener's half-open connection for it.
+    pub ends_half_open: bool,
 }
 
 impl Report {
@@ -51,7 +53,16 @@ impl Report {
             },
             seq: Seq(u32::from_be_bytes(field::<4, 4, 8>(tcp))),
             error,
+            ends_half_open: ends_half_open(icmp.v6, header[0], header[1]),
         })
+    }
+}
+
+/// The two families choose nearly opposite errors.
+fn ends_half_open(v6: bool, kind: u8, code: u8) -> bool {
+    match v6 {
+        false => matches!((kind, code), (3, 0 | 1) | (11 | 12, _)),
+        true => matches!((kind, code), (1, 1 | 4..) | (4, _)),
     }
 }
 

@@ -27,6 +27,7 @@ trials! {
     descriptors: trial("descriptors");
     option_values: trial("option_values");
     option_effects: trial("option_effects");
+    wire: trial("wire");
     polling: trial("polling");
     epoll: trial("epoll");
     signals: trial("signals");

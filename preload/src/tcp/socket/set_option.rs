@@ -97,6 +97,11 @@ fn update_connection(mut connected: Connected, option: (c_int, c_int), value: &[
     let remote = state.stack.flow(id).remote;
     let options = state.connections[key].attributes.options().towards(remote);
     state.stack.set_options(port.now, id, &options);
+    if (option == (IPPROTO_TCP, TCP_NODELAY) && options.no_delay)
+        || (option == (IPPROTO_TCP, TCP_CORK) && !options.cork)
+    {
+        state.stack.push(id);
+    }
     // Linux wakes readers whenever this is set, even to the same value.
     if option == (SOL_SOCKET, SO_RCVLOWAT)
         && (state.stack.has_peer_fin(id)

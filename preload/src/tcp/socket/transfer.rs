@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut};
 use std::time::Duration;
 
-use libc::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB};
+use libc::{MSG_DONTWAIT, MSG_EOR, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB};
 use rustix::io::{Errno, Result as IoResult};
 use warmwire_stack::{Failure, IoError, ReadMode, Readiness, Stack};
 
@@ -56,7 +56,7 @@ fn block_receiver(connected: &mut Connected) -> Blocked {
 pub fn try_send(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int) -> Attempt {
     let (id, more) = (locked.connections[key].id, flags & MSG_MORE != 0);
     match buffers {
-        _ if flags & (MSG_OOB | MSG_FASTOPEN) != 0 => Attempt::DECLINED,
+        _ if flags & (MSG_OOB | MSG_FASTOPEN | MSG_EOR) != 0 => Attempt::DECLINED,
         [buffer] if locked.stack.send_whole(id, buffer, more) => Attempt::moved(buffer.len()),
         _ => try_send_part(locked, key, buffers, more),
     }
@@ -114,7 +114,12 @@ pub fn send(socket: &TcpSocket, request: &mut Sending) -> Outcome<Option<Blocked
     // A call that has bytes to report leaves the error to the next one.
     while request.sent == 0 || !state.stack.has_failure(id) {
         match state.stack.send(port.now, id, request.buffers, more) {
-            Ok(count) if request.advance(count) => break,
+            Ok(count) if request.advance(count) => {
+                if request.flags & MSG_EOR != 0 && count > 0 {
+                    state.stack.end_record(id);
+                }
+                break;
+            }
             Ok(1..) => {}
             Ok(0) | Err(IoError::WouldBlock) => return Ok(Some(block_sender(&mut connected))),
             Err(error) => return Err(stop(error)),

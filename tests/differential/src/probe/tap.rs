@@ -71,6 +71,29 @@ impl Segment {
         u16::from_be_bytes([self.frame[self.tcp + 2], self.frame[self.tcp + 3]])
     }
 
+    pub fn sequence(&self) -> u32 {
+        self.word(4)
+    }
+
+    pub fn is_reset(&self) -> bool {
+        self.frame[self.tcp + 13] & 4 != 0
+    }
+
+    /// TSval and TSecr, which follow two NOPs in any segment but a SYN.
+    pub fn timestamps(&self) -> (u32, u32) {
+        assert_eq!(self.word(20), 0x0101_080a, "no timestamps");
+        (self.word(24), self.word(28))
+    }
+
+    fn word(&self, at: usize) -> u32 {
+        u32::from_be_bytes(*self.frame[self.tcp + at..].first_chunk().expect("4 bytes"))
+    }
+
+    /// From the IP header on.
+    pub fn packet(&self) -> &[u8] {
+        &self.frame[ETHERNET..]
+    }
+
     pub fn payload(&self) -> &[u8] {
         &self.frame[self.tcp + usize::from(self.frame[self.tcp + 12] >> 4) * 4..]
     }

@@ -19,6 +19,7 @@ mod signals;
 mod stress;
 mod threads;
 mod ways_in;
+mod wire;
 
 use crate::probe::scenario::Scenario;
 
@@ -41,6 +42,7 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         stress::SCENARIOS,
         threads::SCENARIOS,
         ways_in::SCENARIOS,
+        wire::SCENARIOS,
     ];
     let groups = groups.into_iter().chain(handoff::GROUPS);
     groups.chain(process::GROUPS).flatten().copied()

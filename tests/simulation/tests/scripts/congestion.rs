@@ -107,6 +107,42 @@ scripts! {
         assert_eq!(s.info().congestion_window, 10);
     }
 
+    /// Linux's `tcp_is_cwnd_limited`, for full segments and for small ones.
+    fn slow_start_takes_a_window_to_twice_its_use(s) {
+        s.options.no_delay = true;
+        let cases = [(5, 10), (6, 12), (9, 18)].into_iter();
+        let cases = cases.flat_map(|(segments, window)| [1000, 10].map(|len| (segments, len, window)));
+        for (client, (segments, len, window)) in (0..).zip(cases) {
+            s.flow = s.family.client(client);
+            s.open();
+            for _ in 0..segments {
+                s.write(len as usize);
+                s.drain();
+            }
+            s.wait(100);
+            (1..=segments).for_each(|nth| _ = s.inject(&format!(". 1 ack {}", 1 + nth * len)));
+            assert_eq!(s.info().congestion_window, window, "{segments} of {len} bytes");
+        }
+    }
+
+    fn congestion_avoidance_grows_only_a_full_window(s) {
+        let mut rounds = Rounds::start(s, Congestion::Reno);
+        rounds.round(s);
+        rounds.lose_one(s);
+        let mut end = rounds.sent;
+        while s.info().unacknowledged > 0 {
+            s.inject(&format!(". 1 ack {end}"));
+            end = s.drain().last().map_or(end, |segment| segment.end());
+        }
+        let window = s.info().congestion_window;
+        for _ in 0..5 {
+            s.write((window as usize - 1) * 1000);
+            end = s.drain().last().unwrap().end();
+            s.inject(&format!(". 1 ack {end}"));
+        }
+        assert_eq!(s.info().congestion_window, window);
+    }
+
     /// RFC 5681, 4.1.
     fn an_idle_connection_starts_again_from_ten(s) {
         s.options.send_buffer = Some(200_000);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use warmwire_simulation::script::Script;
+use warmwire_simulation::wire::icmp::Complaint;
 use warmwire_stack::{Event, Verdict};
 
 fn only_cookies(s: &mut Script) {
@@ -61,6 +62,36 @@ scripts! {
         s.node.stack.close_listener(s.node.now, s.listener());
         s.expect("R. 1 ack 1");
         assert_eq!((s.events(), s.flow_state()), (vec![], None));
+    }
+
+    fn closing_the_listener_forgets_a_half_open_connection_in_silence(s) {
+        s.listen(1);
+        s.inject("S 0");
+        s.expect("S. 0 ack 1");
+        s.node.stack.close_listener(s.node.now, s.listener());
+        s.wait(5000);
+        assert_eq!(s.inject(". 1 ack 1"), Verdict::Foreign(s.flow));
+    }
+
+    /// Linux's `tcp_req_err`, and its callers for each family.
+    fn some_icmp_errors_remove_a_half_open_connection(s) {
+        s.listen(8);
+        for (client, (complaint, in_v4, in_v6)) in (0..).zip([
+            (Complaint::NetworkUnreachable, true, false),
+            (Complaint::HostUnreachable, true, false),
+            (Complaint::TimeExceeded, true, false),
+            (Complaint::PortUnreachable, false, true),
+            (Complaint::TooBig(1300), false, false),
+        ]) {
+            s.flow = s.family.client(client);
+            s.inject("S 0");
+            s.expect("S. 0 ack 1");
+            s.complain(1, complaint);
+            assert!(s.flow_state().is_some());
+            s.complain(0, complaint);
+            let is_fatal = if s.flow.local.is_ipv4() { in_v4 } else { in_v6 };
+            assert_eq!(s.flow_state().is_none(), is_fatal, "{complaint:?}");
+        }
     }
 
     fn a_listener_that_stops_opening_finishes_its_handshakes(s) {

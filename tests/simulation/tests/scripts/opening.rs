@@ -120,6 +120,15 @@ scripts! {
         s.expect("P. 1:11 ack 1");
     }
 
+    fn a_reset_during_a_simultaneous_open_is_no_refusal(s) {
+        s.connect();
+        s.expect("S 0");
+        s.inject("S 0 mss 1000");
+        s.expect("S. 0 ack 1");
+        s.inject("R 1");
+        assert_eq!(s.failure(), Some(Failure::Reset));
+    }
+
     fn a_repeated_syn_gets_the_same_answer(s) {
         s.listen(1);
         s.inject("S 0 mss 1000");

@@ -42,6 +42,38 @@ scripts! {
         s.expect("P. 1001:1501");
     }
 
+    fn a_push_passes_a_cork_only_with_no_delay(s) {
+        s.options.cork = true;
+        s.open();
+        s.write(10);
+        s.node.stack.push(s.id());
+        s.expect_nothing();
+        s.set(|options| options.no_delay = true);
+        s.expect("P. 1:11");
+        s.write(10);
+        s.expect_nothing();
+        s.node.stack.push(s.id());
+        s.expect("P. 11:21");
+    }
+
+    fn a_record_shares_no_segment_with_later_bytes(s) {
+        s.open();
+        for len in [10, 1500, 20] {
+            s.write(len);
+            s.node.stack.end_record(s.id());
+        }
+        s.expect("P. 1:11");
+        s.expect(". 11:1011");
+        s.expect("P. 1011:1511");
+        // Nagle's rule holds the last record until something follows it, or all is acknowledged.
+        s.inject(". 1 ack 11");
+        s.write(30);
+        s.expect("P. 1511:1531");
+        s.write(30);
+        s.inject(". 1 ack 1531");
+        s.expect("P. 1531:1591");
+    }
+
     fn held_bytes_leave_in_the_end(s) {
         s.open();
         assert_eq!(s.try_write(10, true), Ok(10));
