@@ -14,6 +14,8 @@ mod running;
 mod sample;
 mod verify;
 
+pub use environment::is_above_card_model;
+
 use std::io::Write;
 use std::net::IpAddr;
 use std::path::PathBuf;

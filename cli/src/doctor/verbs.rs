@@ -10,6 +10,7 @@ use warmwire_ring::{Backend, PortRange, PortSlice, RingConfig, Rule};
 use super::finding::Level::{Fine, Note, Problem};
 use super::finding::{Finding, Section};
 use super::interface::refusal;
+use crate::bench::is_above_card_model;
 
 /// Reserved for documentation, so the rules take nobody's frames.
 const NOBODY: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 255);
@@ -26,6 +27,9 @@ pub fn exercise(link: &Link, settings: &Settings) -> Section {
             "{} stands in for libibverbs; a software device's times are modelled",
             library.display()
         );
+        findings.push(Finding::new(Note, "library", text));
+    } else if is_above_card_model() {
+        let text = "it runs above the model of a ConnectX, so the times are modelled";
         findings.push(Finding::new(Note, "library", text));
     }
     let config = RingConfig {

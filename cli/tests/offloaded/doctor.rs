@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use serde_json::Value;
-use warmwire_harness::{Backend, Host, Pair, library, run};
+use warmwire_harness::{Backend, Host, Pair, connectx, library, run};
 
 /// The one that has the library beside it.
 fn doctor(host: &Host, before: &[&str]) -> Command {
@@ -128,4 +128,14 @@ fn a_card_is_exercised_and_a_refused_rule_is_a_problem() {
         );
     }
     diagnose(doctor(&net.client, &[]).args(["--verbs", "eth0"]), 1);
+}
+
+#[test]
+fn times_above_the_model_of_a_card_are_labelled_so() {
+    connectx::rerun(&[], || {
+        let net = Backend::Verbs.pair();
+        let report = diagnose(doctor(&net.client, &[]).args(["--verbs", "eth0"]), 0);
+        let label = finding(&report["sections"][0], "library")["text"].to_string();
+        assert!(label.contains("times are modelled"), "{label}");
+    });
 }
