@@ -37,6 +37,7 @@ pub fn run(arguments: &Arguments, output: &mut impl Write) -> anyhow::Result<Exi
     let complaints = reading.complaints.iter().map(ToString::to_string);
     let complaints: Vec<_> = complaints
         .chain(loaded.as_ref().err().map(ToString::to_string))
+        .chain(loaded.as_ref().ok().and_then(Rules::notice))
         .collect();
     if arguments.json {
         writeln!(output, "{:#}", to_json(&reading, rules, &complaints))?;

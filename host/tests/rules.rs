@@ -67,7 +67,55 @@ fn a_group_applies_to_its_program_and_id() {
     assert_eq!(count("nginx", None), 0);
     assert_eq!(count("nginx", Some("blue")), 1);
     assert_eq!(count("redis-server", Some("green")), 4);
-    assert_eq!(count("redis-server", Some("blue")), 5);
+    assert_eq!(count("redis-server", Some("blue")), 4);
+}
+
+#[test]
+fn only_the_first_group_for_a_program_counts_even_if_it_is_declared_twice() {
+    let rule = "use os tcp_server *:80";
+    for (text, lines) in [
+        (
+            "application-id [m-o]ginx *|R|application-id * *|R",
+            &[2][..],
+        ),
+        ("application-id [!n]* *|R|application-id * *|R", &[4]),
+        ("application-id nginx *|application-id * *|R", &[]),
+        (
+            "application-id n* *|R|application-id * *|R|application-id n* *|R",
+            &[2, 6],
+        ),
+        ("R|application-id nginx *|R|application-id * *|R", &[1, 5]),
+        ("use os udp_connect *:53:*:*|application-id nginx *|R", &[]),
+        ("log min-level 1|application-id nginx *|R", &[3]),
+    ] {
+        let rules = parse(text.replace('|', "\n").replace('R', rule), "nginx", None).unwrap();
+        let found: Vec<_> = rules.list().iter().map(|rule| rule.line).collect();
+        assert_eq!(found, lines, "{text}");
+    }
+}
+
+#[test]
+fn a_group_that_can_never_apply_is_pointed_out() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let notice = |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        load(&file).unwrap().notice()
+    };
+    let hidden = notice("application-id * *\n\napplication-id nginx *\n").unwrap();
+    assert!(hidden.contains(":3: this group never applies"), "{hidden}");
+    let goes_on = "application-id nginx *\napplication-id * *\napplication-id nginx *\n";
+    assert_eq!(notice(goes_on), None);
+}
+
+#[test]
+fn xlios_json_is_refused_as_json() {
+    for text in [
+        "{\"acceleration_control\":{}}",
+        "\u{feff}\r\n{\r\n  \"core\": {}\r\n}",
+    ] {
+        let bad = parse(text, "nginx", None).unwrap_err();
+        assert!(bad.cause.contains("JSON") && bad.cause.contains("XLIO"));
+    }
 }
 
 #[test]

@@ -185,6 +185,7 @@ fn secure_execution_ignores_what_would_lend_privilege() {
         "VMA_LOG_FILE",
         "XLIO_CONFIG_FILE",
         "VMA_APPLICATION_ID",
+        "EF_LOG_FILE",
         "WARMWIRE_VERBS_LIBRARY",
         "WARMWIRE_BYPASS_FIREWALL",
     ] {
@@ -201,7 +202,7 @@ fn secure_execution_ignores_what_would_lend_privilege() {
 }
 
 #[test]
-fn libvmas_variables_stand_for_ours() {
+fn libvmas_and_onloads_variables_stand_for_ours() {
     let log_file = format!("/tmp/vma.{}.%d", std::process::id());
     for (theirs, ours) in [
         (
@@ -234,16 +235,78 @@ fn libvmas_variables_stand_for_ours() {
             ("WARMWIRE_LOG_FILE", &log_file),
         ),
         (("VMA_EXCEPTION_HANDLING", "-2"), ("WARMWIRE_REQUIRE", "1")),
+        (("XLIO_TCP_NODELAY", "1"), ("WARMWIRE_TCP_NODELAY", "1")),
+        (("EF_POLL_USEC", "100000"), ("WARMWIRE_SPIN_US", "100000")),
+        (("EF_POLL_USEC", "-1"), ("WARMWIRE_SPIN_US", "forever")),
+        (
+            ("EF_SPIN_USEC", "2000000000"),
+            ("WARMWIRE_SPIN_US", "10000000"),
+        ),
+        (("EF_FORCE_TCP_NODELAY", "1"), ("WARMWIRE_TCP_NODELAY", "1")),
+        (
+            ("EF_INTERFACE_WHITELIST", "eth0 eth1"),
+            ("WARMWIRE_INTERFACES", "eth0,eth1"),
+        ),
+        (
+            ("EF_PERIODIC_TIMER_CPU", "3"),
+            ("WARMWIRE_SERVICE_CPU", "3"),
+        ),
+        (
+            ("EF_PERIODIC_TIMER_CPU", "-1"),
+            ("WARMWIRE_SERVICE_CPU", "any"),
+        ),
+        (
+            ("EF_LOG_FILE", "/tmp/log"),
+            ("WARMWIRE_LOG_FILE", "/tmp/log"),
+        ),
+        (("EF_NO_FAIL", "0"), ("WARMWIRE_REQUIRE", "1")),
     ] {
         let reading = read(&[theirs]);
         assert_eq!(reading.complaints, []);
         assert_eq!(reading.settings, read(&[ours]).settings, "{theirs:?}");
-        let (_, origin) = reading
+        let (setting, origin) = reading
             .origins()
             .find(|(setting, _)| setting.name == ours.0)
             .unwrap();
+        assert_eq!(reading.show(setting), ours.1);
         assert_eq!(origin, Origin::Translated(theirs.0.into()));
     }
+}
+
+#[test]
+fn a_latency_spec_switches_nagle_off_unless_a_variable_says_otherwise() {
+    let nodelay = |variables: &[(&str, &str)]| read(variables).configuration().tcp_nodelay;
+    for spec in ["Latency", "ultra-latency", "15", "nvme_bf3"] {
+        let reading = read(&[("VMA_SPEC", spec)]);
+        let mut origins = reading.origins();
+        let (_, origin) = origins
+            .find(|(it, _)| it.name.ends_with("NODELAY"))
+            .unwrap();
+        assert!(reading.configuration().tcp_nodelay, "{spec}");
+        assert_eq!(origin, Origin::Translated("VMA_SPEC".into()));
+        assert!(!nodelay(&[("VMA_SPEC", spec), ("VMA_TCP_NODELAY", "0")]));
+        assert!(!nodelay(&[
+            ("VMA_SPEC", spec),
+            ("WARMWIRE_TCP_NODELAY", "0")
+        ]));
+    }
+    assert!(!nodelay(&[("VMA_SPEC", "multi_ring_latency")]));
+    assert!(!nodelay(&[("WARMWIRE_PROFILE", "latency")]));
+}
+
+#[test]
+fn onloads_switches_and_precedence_hold() {
+    let offloads = |variable| read(&[variable]).settings.offloaded_sockets;
+    assert!(offloads(("EF_TCP", "1")) && offloads(("EF_DONT_ACCELERATE", "0")));
+    assert!(!offloads(("EF_TCP", "0")) && !offloads(("EF_DONT_ACCELERATE", "1")));
+    assert!(!offloads(("EF_DONT_ACCELERATE", "l")));
+    let both = read(&[("EF_POLL_USEC", "7"), ("EF_SPIN_USEC", "9")]);
+    assert_eq!(both.settings.spin, Spin::For(Duration::from_micros(9)));
+    let unloaded = read(&[("EF_LOAD_ENV", "0"), ("EF_TCP", "0"), ("EF_PIO", "1")]);
+    assert_eq!(
+        (unloaded.settings, unloaded.complaints),
+        (Settings::default(), vec![])
+    );
 }
 
 #[test]
@@ -253,9 +316,14 @@ fn ours_win_and_one_line_lists_those_without_a_meaning() {
         ("VMA_SPEC", "latency"),
         ("WARMWIRE_PROFILE", "efficient"),
         ("VMA_RX_BUFS", "1024"),
+        ("EF_TCP_FASTSTART_INIT", "0"),
+        ("EF_SPEC", "latency"),
     ]);
     assert_eq!(reading.settings, Profile::Efficient.settings());
-    assert!(only_complaint(&reading).ends_with("ignored: VMA_RX_BUFS, XLIO_TSO"));
+    assert!(
+        only_complaint(&reading)
+            .ends_with("ignored: EF_SPEC, EF_TCP_FASTSTART_INIT, VMA_RX_BUFS, XLIO_TSO")
+    );
     assert!(!reading.complaints[0].is_mistake());
 }
 
@@ -264,6 +332,8 @@ fn a_bad_value_of_libvmas_is_reported_under_its_own_name() {
     for (name, text) in [
         ("VMA_SPEC", "fast"),
         ("XLIO_RX_POLL", "-2"),
+        ("EF_POLL_USEC", "100ms"),
+        ("EF_FORCE_TCP_NODELAY", "2"),
         ("VMA_INTERNAL_THREAD_AFFINITY", "0x0"),
         ("VMA_INTERNAL_THREAD_AFFINITY", "4096"),
     ] {

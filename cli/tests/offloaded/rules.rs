@@ -65,12 +65,13 @@ fn variables_without_a_meaning_get_one_line() {
             ("VMA_SPEC", "mcd-irq"),
             ("VMA_RX_BUFS", "1"),
             ("XLIO_TSO", "on"),
+            ("EF_TCP_FASTSTART_IDLE", "0"),
         ],
     );
     assert_eq!((client.stdout().as_str(), kernel_opens), (OFFLOADED, 0));
     let log = client.stderr();
     assert!(
-        log.lines().count() == 1 && log.ends_with("VMA_RX_BUFS, XLIO_TSO\n"),
+        log.lines().count() == 1 && log.ends_with("EF_TCP_FASTSTART_IDLE, VMA_RX_BUFS, XLIO_TSO\n"),
         "{log}"
     );
     // That profile never spins, so a connect that had to wait has slept.

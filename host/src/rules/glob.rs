@@ -1,27 +1,13 @@
-//! Program names with `*` and `?`.
+//! Program names, matched by the function that libvma uses.
+
+use std::ffi::CString;
 
 pub fn matches(pattern: &str, name: &str) -> bool {
-    let (mut pattern, mut name) = (pattern.chars(), name.chars());
-    // Only the last star ever needs to take more, so the work is bounded by the lengths' product.
-    let mut star = None;
-    loop {
-        match pattern.next() {
-            Some('*') => star = Some((pattern.clone(), name.clone())),
-            wanted => match (wanted, name.next()) {
-                (None, None) => return true,
-                (Some(wanted), Some(found)) if wanted == '?' || wanted == found => {}
-                _ => {
-                    let Some((after_star, rest)) = &mut star else {
-                        return false;
-                    };
-                    if rest.next().is_none() {
-                        return false;
-                    }
-                    (pattern, name) = (after_star.clone(), rest.clone());
-                }
-            },
-        }
-    }
+    let (Ok(pattern), Ok(name)) = (CString::new(pattern), CString::new(name)) else {
+        return false;
+    };
+    // SAFETY: both are C strings.
+    unsafe { libc::fnmatch(pattern.as_ptr(), name.as_ptr(), 0) == 0 }
 }
 
 #[cfg(test)]
@@ -29,11 +15,14 @@ mod tests {
     use super::matches;
 
     #[test]
-    fn stars_and_question_marks_match_as_in_the_shell() {
+    fn names_match_as_in_the_shell() {
         for pattern in ["*", "redis-server", "r*r", "*e*e*er", "redis?server**"] {
             assert!(matches(pattern, "redis-server"), "{pattern}");
         }
-        for pattern in ["", "redis", "*e", "redis-server?", "Redis*"] {
+        for pattern in ["[q-s]edis-[!c]*", r"redis\-[[:alpha:]]*"] {
+            assert!(matches(pattern, "redis-server"), "{pattern}");
+        }
+        for pattern in ["", "redis", "*e", "redis-server?", "Redis*", "[!r]*", "[r*"] {
             assert!(!matches(pattern, "redis-server"), "{pattern}");
         }
     }

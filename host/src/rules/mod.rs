@@ -26,6 +26,8 @@ const DEFAULT_FILES: [&str; 2] = ["/etc/libvma.conf", "/etc/libxlio.conf"];
 pub struct Rules {
     rules: Vec<Rule>,
     file: Option<PathBuf>,
+    /// The line of the first group that comes after the one for every program.
+    hidden_group: Option<usize>,
 }
 
 /// Whom the rules are read for.
@@ -73,7 +75,9 @@ pub enum RulesError {
         bad: BadLine,
     },
     /// The environment says so.
-    #[error("VMA_OFFLOADED_SOCKETS or XLIO_OFFLOADED_SOCKETS is not 1, so nothing is offloaded")]
+    #[error(
+        "VMA_OFFLOADED_SOCKETS, XLIO_OFFLOADED_SOCKETS or EF_TCP is not 1, or EF_DONT_ACCELERATE is not 0, so nothing is offloaded"
+    )]
     SwitchedOff,
 }
 
@@ -119,18 +123,28 @@ impl Rules {
             file: file.into(),
             bad,
         })?;
-        Ok(Rules {
+        let rules = Rules {
             file: Some(file.into()),
             ..rules
-        })
+        };
+        if let Some(notice) = rules.notice() {
+            tracing::warn!("{notice}");
+        }
+        Ok(rules)
     }
 
     /// Checks every line of a file, and keeps the rules that apply to `application`.
     pub fn parse(contents: &[u8], application: Application<'_>) -> Result<Rules, BadLine> {
-        Ok(Rules {
-            rules: parse::rules(&file::decode(contents), application)?,
-            file: None,
-        })
+        parse::rules(&file::decode(contents), application)
+    }
+
+    /// What is valid in the file, but surely not meant. It is one line, with outside text escaped.
+    pub fn notice(&self) -> Option<String> {
+        Some(format!(
+            "{}:{}: this group never applies, since an earlier one is for every program; put that one last",
+            escape(self.file()?),
+            self.hidden_group?
+        ))
     }
 
     /// The file that they were loaded from.

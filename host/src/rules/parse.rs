@@ -1,17 +1,22 @@
 //! The grammar of `libvma.conf`.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use super::pattern::Endpoint;
-use super::{Application, BadLine, Role, Rule, glob};
+use super::{Application, BadLine, Role, Rule, Rules, glob};
 
 /// The ids of a program that was given none.
 const DEFAULT_IDS: [&str; 2] = ["VMA_DEFAULT_APPLICATION_ID", "XLIO_DEFAULT_APPLICATION_ID"];
 
+const JSON: &str = "this is JSON, like XLIO's newer configuration, which warmwire does not read; \
+                    write the rules in the format of libvma.conf";
+
 enum Line<'a> {
-    /// Blank, or about logging or UDP.
+    /// Blank, or about logging.
     Irrelevant,
+    Udp,
     Group {
         program: &'a str,
         id: &'a str,
@@ -22,25 +27,46 @@ enum Line<'a> {
     },
 }
 
-pub fn rules(text: &str, application: Application<'_>) -> Result<Vec<Rule>, BadLine> {
-    let (mut rules, mut applies) = (Vec::new(), true);
+/// The program and id of an `application-id` line.
+type Group<'a> = (&'a str, &'a str);
+
+/// Rules above the first `application-id` line are in this group too.
+const EVERYONE: Group = ("*", "*");
+
+/// Keeps the rules of the first group that is for `application`. As in libvma, a group that is
+/// declared again goes on.
+pub fn rules(text: &str, application: Application<'_>) -> Result<Rules, BadLine> {
+    let mut rules = Rules::default();
+    let (mut current, mut chosen, mut declared) = (EVERYONE, None, BTreeSet::new());
     for (line, text) in (1..).zip(text.lines()) {
         let code = text.split('#').next().unwrap_or_default();
         let words: Vec<_> = code.split_whitespace().collect();
-        match parse_line(&words).map_err(|cause| BadLine { line, cause })? {
-            Line::Group { program, id } => applies = is_for(application, program, id),
-            Line::Use { offload, role } if applies => rules.push(Rule {
+        let parsed = parse_line(&words).map_err(|cause| BadLine { line, cause })?;
+        match parsed {
+            Line::Irrelevant => continue,
+            Line::Group { program, id } => current = (program, id),
+            Line::Use { .. } | Line::Udp => {}
+        }
+        if declared.insert(current) {
+            if current != EVERYONE && declared.contains(&EVERYONE) {
+                rules.hidden_group.get_or_insert(line);
+            }
+            chosen = chosen.or_else(|| is_for(application, current).then_some(current));
+        }
+        if let Line::Use { offload, role } = parsed
+            && (chosen == Some(current) || application.program.is_none())
+        {
+            rules.rules.push(Rule {
                 line,
                 offload,
                 role,
-            }),
-            Line::Use { .. } | Line::Irrelevant => {}
+            });
         }
     }
     Ok(rules)
 }
 
-fn is_for(application: Application<'_>, program: &str, id: &str) -> bool {
+fn is_for(application: Application<'_>, (program, id): Group) -> bool {
     let has_id = match application.id {
         Some(own) => own == id || own == "*",
         None => DEFAULT_IDS
@@ -77,6 +103,7 @@ fn parse_line<'a>(words: &[&'a str]) -> Result<Line<'a>, String> {
             &words.join(" "),
         )),
         ("log", _) => check_log(rest).map(|()| Line::Irrelevant),
+        (start, _) if start.starts_with('{') => Err(JSON.into()),
         _ => Err(expected("`application-id`, `use` or `log`", keyword)),
     }
 }
@@ -126,7 +153,7 @@ fn parse_use(transport: &str, role: &str, ends: &[&str]) -> Result<Line<'static>
                 local: second,
             },
         },
-        _ => Line::Irrelevant,
+        _ => Line::Udp,
     })
 }
 

@@ -16,7 +16,7 @@ pub struct Complaint {
 }
 
 impl Complaint {
-    /// False if the variable was right for libvma, and merely has no meaning here.
+    /// False if the variable was right for libvma or Onload, and merely has no meaning here.
     pub fn is_mistake(&self) -> bool {
         self.is_mistake
     }

@@ -3,13 +3,13 @@
 use std::ffi::{CStr, OsStr, OsString, c_char};
 use std::os::unix::ffi::OsStrExt;
 
-use super::{Execution, libvma, looks_like_ours};
+use super::{Execution, alias, looks_like_ours};
 
 unsafe extern "C" {
     static mut environ: *const *const c_char;
 }
 
-/// Copies our variables and libvma's. `std::env::vars_os` would copy all, in every process.
+/// Copies our variables, libvma's and Onload's. `std::env::vars_os` would copy all, in every process.
 pub(super) fn our_variables() -> Vec<(OsString, OsString)> {
     let mut variables = Vec::new();
     // SAFETY: `environ` is null or a null-terminated array of C strings. As for `getenv`, whoever
@@ -18,7 +18,7 @@ pub(super) fn our_variables() -> Vec<(OsString, OsString)> {
         let mut cursor = environ;
         while !cursor.is_null() && !(*cursor).is_null() {
             let entry = CStr::from_ptr(*cursor).to_bytes();
-            if looks_like_ours(entry) || libvma::stem(entry).is_some() {
+            if looks_like_ours(entry) || alias::is_theirs(entry) {
                 variables.extend(split(entry));
             }
             cursor = cursor.add(1);

@@ -3,35 +3,31 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
+use super::alias::Alias;
 use super::value::{MAX_SPIN_MICROS, word};
 
 /// In the order in which they count.
-pub(super) const PREFIXES: [&str; 2] = ["VMA_", "XLIO_"];
-
-/// One of their variables that stands for one of our settings.
-pub(super) struct Alias {
-    /// Without the prefix.
-    pub theirs: &'static str,
-    pub ours: &'static str,
-    /// Words that can follow "expected".
-    pub values: &'static str,
-    /// Their value as we would spell it.
-    pub translate: fn(&OsStr) -> Option<OsString>,
-}
+pub(super) const PREFIXES: &[&str] = &["VMA_", "XLIO_"];
 
 /// These two choose rules, and have no variable of ours.
 pub(super) const APPLICATION_ID: &str = "APPLICATION_ID";
 pub(super) const OFFLOADED_SOCKETS: &str = "OFFLOADED_SOCKETS";
+pub(super) const OTHERS: [&str; 2] = [APPLICATION_ID, OFFLOADED_SOCKETS];
 
-/// Where two stand for the same setting, the first counts.
-pub(super) static ALIASES: [Alias; 8] = [
+pub(super) const SPEC: &str = "SPEC";
+
+pub(super) static ALIASES: [Alias; 9] = [
     Alias {
-        theirs: "SPEC",
+        theirs: SPEC,
         ours: "WARMWIRE_PROFILE",
         values: "the name or number of a libvma or XLIO profile",
-        translate: |text| {
-            word(SPECS, &OsString::from(text.to_str()?.replace('-', "_"))).map(Into::into)
-        },
+        translate: |text| word(SPECS, &spec_name(text)?).map(Into::into),
+    },
+    Alias {
+        theirs: "TCP_NODELAY",
+        ours: "WARMWIRE_TCP_NODELAY",
+        values: "0 or 1",
+        translate: |text| Some(text.into()),
     },
     Alias {
         theirs: "SELECT_POLL",
@@ -107,18 +103,23 @@ const LEVELS: &[(&str, &str)] = &[
     ("fine", "trace"), ("6", "trace"), ("finer", "trace"), ("7", "trace"), ("all", "trace"), ("8", "trace"),
 ];
 
-/// The name without its prefix, if it has one of theirs.
-pub(super) fn stem(name: &[u8]) -> Option<&[u8]> {
-    PREFIXES
-        .iter()
-        .find_map(|prefix| name.strip_prefix(prefix.as_bytes()))
+/// Whether the profile with this name or number sets `TCP_NODELAY`.
+pub(super) fn implies_nodelay(spec: &OsStr) -> bool {
+    let specs = [
+        "latency",
+        "15",
+        "2",
+        "ultra_latency",
+        "10",
+        "1",
+        "nvme_bf3",
+        "5",
+    ];
+    spec_name(spec).is_some_and(|spec| specs.iter().any(|it| spec.eq_ignore_ascii_case(it)))
 }
 
-pub(super) fn has_meaning(stem: &[u8]) -> bool {
-    let aliases = ALIASES.iter().map(|alias| alias.theirs);
-    aliases
-        .chain([APPLICATION_ID, OFFLOADED_SOCKETS])
-        .any(|known| known.as_bytes() == stem)
+fn spec_name(text: &OsStr) -> Option<OsString> {
+    Some(text.to_str()?.replace('-', "_").into())
 }
 
 fn spin(text: &OsStr) -> Option<OsString> {

@@ -40,7 +40,7 @@ const SYNTAX: &str = "
 - A bad value is reported in one line, with the valid ones, and the profile's default is used. One
   bad item makes its whole list a bad value.
 - An unknown `WARMWIRE_` variable is reported, with the nearest known name.
-- Some `VMA_` and `XLIO_` variables are understood too: see [migrating.md](migrating.md).
+- Some `VMA_`, `XLIO_` and `EF_` variables are understood too: see [migrating.md](migrating.md).
 
 ## Secure execution
 

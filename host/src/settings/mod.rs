@@ -3,11 +3,13 @@
 //! Each is declared once, in [`TABLE`]. The parser, `warmwire config` and `docs/settings.md` all
 //! come from there.
 
+mod alias;
 mod complaint;
 mod configuration;
 mod environment;
 mod libvma;
 mod manual;
+mod onload;
 mod profile;
 mod reading;
 mod table;
@@ -54,7 +56,7 @@ pub struct Settings {
     pub rules: RuleFile,
     /// `VMA_APPLICATION_ID`, which chooses among the rules.
     pub application_id: Option<String>,
-    /// `VMA_OFFLOADED_SOCKETS`. Without it, loading the rules fails.
+    /// `VMA_OFFLOADED_SOCKETS`, or `EF_TCP`. Without it, loading the rules fails.
     pub offloaded_sockets: bool,
     /// The least severe messages that are logged.
     pub log: LevelFilter,
@@ -117,7 +119,7 @@ pub enum Origin {
     Profile(Profile),
     /// The setting's own variable.
     Environment,
-    /// This variable of libvma or XLIO.
+    /// This variable of libvma, XLIO or Onload.
     Translated(String),
 }
 

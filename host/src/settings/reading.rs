@@ -3,10 +3,10 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use super::libvma::{self, ALIASES, Alias};
+use super::alias::{self, Alias};
 use super::{
-    Complaint, Configuration, Execution, Origin, Setting, Settings, TABLE, environment,
-    looks_like_ours, value,
+    Complaint, Configuration, Execution, Origin, Setting, Settings, TABLE, environment, libvma,
+    looks_like_ours, onload, value,
 };
 
 /// The outcome of reading an environment.
@@ -43,7 +43,7 @@ impl Reading {
             let pairs = variables
                 .iter()
                 .map(|(name, text)| (name.as_ref(), text.as_ref()));
-            reading.read(&Variables(pairs.collect()));
+            reading.read(Variables(pairs.collect()));
             reading.settings = reading.configuration.settings.clone();
         }
         reading
@@ -76,29 +76,42 @@ impl Reading {
             })
     }
 
-    fn read(&mut self, variables: &Variables<'_>) {
+    fn read(&mut self, mut variables: Variables<'_>) {
+        if (variables.theirs(onload::PREFIXES, onload::LOAD_ENV)).is_some_and(|(_, it)| it == "0") {
+            (variables.0).retain(|(name, _)| !name.as_bytes().starts_with(b"EF_"));
+        }
         // In the table's order, which has the profile first, so that a variable beats it.
         for (index, setting) in TABLE.iter().enumerate() {
-            let mut aliases = ALIASES.iter().filter(|alias| alias.ours == setting.name);
-            self.from_variable[index] = match variables.get("", setting.name) {
+            let implied = self.imply(setting, &variables);
+            let mut aliases = alias::all().filter(|(alias, _)| alias.ours == setting.name);
+            let given = match variables.get("", setting.name) {
                 Some(text) => self.apply(setting, text),
                 None => aliases
-                    .find_map(|alias| Some((alias, variables.theirs(alias.theirs)?)))
+                    .find_map(|(it, prefixes)| Some((it, variables.theirs(prefixes, it.theirs)?)))
                     .and_then(|(alias, (name, text))| self.translate(setting, alias, name, text)),
             };
+            self.from_variable[index] = given.or(implied);
         }
-        self.choose_rules(variables);
+        self.choose_rules(&variables);
         let mut meaningless = Vec::new();
         for &(name, _) in &variables.0 {
             if looks_like_ours(name.as_bytes()) && !TABLE.iter().any(|known| name == known.name) {
                 self.complaints.push(Complaint::unknown(name));
-            } else if libvma::stem(name.as_bytes()).is_some_and(|stem| !libvma::has_meaning(stem)) {
+            } else if alias::is_theirs(name.as_bytes()) && !alias::has_meaning(name.as_bytes()) {
                 meaningless.push(name);
             }
         }
         if !meaningless.is_empty() {
             self.complaints.push(Complaint::meaningless(&meaningless));
         }
+    }
+
+    /// Applies what a libvma profile sets beyond the profile of ours that stands for it.
+    fn imply(&mut self, setting: &Setting, variables: &Variables<'_>) -> Option<Origin> {
+        let (name, spec) = variables.theirs(libvma::PREFIXES, libvma::SPEC)?;
+        let is_implied = setting.name == "WARMWIRE_TCP_NODELAY" && libvma::implies_nodelay(spec);
+        self.configuration.tcp_nodelay |= is_implied;
+        is_implied.then_some(Origin::Translated(name))
     }
 
     fn apply(&mut self, setting: &Setting, text: &OsStr) -> Option<Origin> {
@@ -138,19 +151,27 @@ impl Reading {
     }
 
     fn choose_rules(&mut self, variables: &Variables<'_>) {
-        if let Some((name, id)) = variables.theirs(libvma::APPLICATION_ID)
+        if let Some((name, id)) = variables.theirs(libvma::PREFIXES, libvma::APPLICATION_ID)
             && self.trusts(&name)
         {
             self.configuration.application_id = Some(id.to_string_lossy().into());
         }
-        if let Some((name, text)) = variables.theirs(libvma::OFFLOADED_SOCKETS) {
+        let switches = [
+            (libvma::PREFIXES, libvma::OFFLOADED_SOCKETS, true),
+            (onload::PREFIXES, onload::TCP, true),
+            (onload::PREFIXES, onload::DONT_ACCELERATE, false),
+        ];
+        for (prefixes, stem, offloads) in switches {
+            let Some((name, text)) = variables.theirs(prefixes, stem) else {
+                continue;
+            };
             // A mistyped value must not cause more to be offloaded than was meant.
-            self.configuration.offloaded_sockets =
-                value::word(value::SWITCH, text).unwrap_or_else(|| {
-                    self.complaints
-                        .push(Complaint::invalid(&name, text, "`0` or `1`", "0"));
-                    false
-                });
+            let given = value::word(value::SWITCH, text);
+            self.configuration.offloaded_sockets &= given == Some(offloads);
+            if given.is_none() {
+                let kept = value::word_for(value::SWITCH, &!offloads);
+                (self.complaints).push(Complaint::invalid(&name, text, "`0` or `1`", kept));
+            }
         }
     }
 
@@ -171,10 +192,9 @@ impl<'a> Variables<'a> {
         Some(value::unwrap(text)).filter(|text| !text.is_empty())
     }
 
-    /// The full name and the value of a variable of libvma or XLIO.
-    fn theirs(&self, stem: &str) -> Option<(String, &'a OsStr)> {
-        let mut prefixes = libvma::PREFIXES.iter();
-        prefixes.find_map(|prefix| {
+    /// The full name and the value of another library's variable.
+    fn theirs(&self, prefixes: &[&str], stem: &str) -> Option<(String, &'a OsStr)> {
+        prefixes.iter().find_map(|prefix| {
             self.get(prefix, stem)
                 .map(|text| (format!("{prefix}{stem}"), text))
         })
