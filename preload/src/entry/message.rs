@@ -1,6 +1,7 @@
 //! `sendmsg`, `recvmsg` and their batched forms, with control messages.
 
 use std::ffi::{c_int, c_uint};
+use std::time::Duration;
 
 use libc::{cmsghdr, mmsghdr, msghdr, ssize_t, timespec};
 
@@ -11,6 +12,7 @@ use crate::descriptors::{ENTRIES, Reason};
 use crate::sys::call::{aside, cancellable};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::{self, kernel};
+use crate::transport::Timestamps;
 
 const HEADER: usize = size_of::<cmsghdr>();
 
@@ -28,46 +30,25 @@ unsafe fn parse<'a>(pointer: *const msghdr) -> Outcome<(msghdr, &'a [libc::iovec
     }
 }
 
-unsafe fn receive(on: On, pointer: *mut msghdr, flags: c_int) -> Outcome<usize> {
+unsafe fn receive(held: Held, pointer: *mut msghdr, flags: c_int) -> Outcome<usize> {
     // SAFETY: see the hooks.
     unsafe {
         let (mut message, vectors) = parse(pointer)?;
-        let received = io::scatter(on, vectors, flags)?;
-        let mut room = memory::array_mut(message.msg_control.cast::<u8>(), message.msg_controllen)
-            .unwrap_or_default();
-        let size = room.len();
-        message.msg_flags = flags & libc::MSG_CMSG_CLOEXEC;
-        let arrival = match on {
-            On::Held(held) if received > 0 => held.socket.arrival(),
-            _ => None,
+        let received = io::scatter(On::Held(held), vectors, flags)?;
+        let room = memory::array_mut(message.msg_control.cast::<u8>(), message.msg_controllen);
+        let mut control = Control {
+            room: room.unwrap_or_default(),
+            used: 0,
+            flags: flags & libc::MSG_CMSG_CLOEXEC,
         };
-        if let Some((wanted, time)) = arrival {
-            let (seconds, nanos) = (time.as_secs(), u64::from(time.subsec_nanos()));
-            let mut is_whole = true;
-            if let Some(kind) = wanted.simple {
-                is_whole &= put(
-                    &mut room,
-                    kind,
-                    &[
-                        seconds,
-                        if kind == libc::SO_TIMESTAMP {
-                            nanos / 1000
-                        } else {
-                            nanos
-                        },
-                    ],
-                );
-            }
-            if wanted.software {
-                is_whole &= put(
-                    &mut room,
-                    libc::SO_TIMESTAMPING,
-                    &[seconds, nanos, 0, 0, 0, 0],
-                );
-            }
-            message.msg_flags |= if is_whole { 0 } else { libc::MSG_CTRUNC };
+        let ancillary = held.socket.ancillary();
+        if let Some((wanted, time)) = ancillary.arrival.filter(|_| received > 0) {
+            control.put_timestamps(wanted, time);
         }
-        message.msg_controllen = size - room.len();
+        if let Some(unread) = ancillary.unread {
+            control.put(libc::SOL_TCP, libc::TCP_CM_INQ, &unread.to_ne_bytes());
+        }
+        (message.msg_controllen, message.msg_flags) = (control.used, control.flags);
         if !message.msg_name.is_null() {
             message.msg_namelen = 0;
         }
@@ -76,23 +57,45 @@ unsafe fn receive(on: On, pointer: *mut msghdr, flags: c_int) -> Outcome<usize> 
     }
 }
 
-/// Appends as much of a control message as fits. True if all did.
-fn put(room: &mut &mut [u8], kind: c_int, words: &[u64]) -> bool {
-    let whole = HEADER + size_of_val(words);
-    let len = whole.min(room.len());
-    if len >= HEADER {
-        let header = [len as u64, libc::SOL_SOCKET as u64 | (kind as u64) << 32];
-        let bytes = header
-            .iter()
-            .chain(words)
-            .flat_map(|word| word.to_ne_bytes());
-        room.split_off_mut(..len)
-            .into_iter()
-            .flatten()
-            .zip(bytes)
-            .for_each(|(target, byte)| *target = byte);
+/// The control messages of one receive, and its flags.
+struct Control<'a> {
+    room: &'a mut [u8],
+    used: usize,
+    flags: c_int,
+}
+
+impl Control<'_> {
+    /// Appends as much of a message as fits.
+    fn put(&mut self, level: c_int, kind: c_int, data: &[u8]) {
+        let (room, whole) = (&mut self.room[self.used..], HEADER + data.len());
+        let len = whole.min(room.len());
+        if len < whole {
+            self.flags |= libc::MSG_CTRUNC;
+        }
+        if len >= HEADER {
+            room[..8].copy_from_slice(&len.to_ne_bytes());
+            room[8..HEADER].copy_from_slice([level, kind].map(c_int::to_ne_bytes).as_flattened());
+            room[HEADER..len].copy_from_slice(&data[..len - HEADER]);
+            self.used += whole.next_multiple_of(8).min(room.len());
+        }
     }
-    len == whole
+
+    fn put_timestamps(&mut self, wanted: Timestamps, time: Duration) {
+        let (seconds, nanos) = (time.as_secs(), u64::from(time.subsec_nanos()));
+        if let Some(kind) = wanted.simple {
+            let unit = if kind == libc::SO_TIMESTAMP { 1000 } else { 1 };
+            let words = [seconds, nanos / unit].map(u64::to_ne_bytes);
+            self.put(libc::SOL_SOCKET, kind, words.as_flattened());
+        }
+        if wanted.software {
+            let words = [seconds, nanos, 0, 0, 0, 0].map(u64::to_ne_bytes);
+            self.put(
+                libc::SOL_SOCKET,
+                libc::SO_TIMESTAMPING,
+                words.as_flattened(),
+            );
+        }
+    }
 }
 
 unsafe fn transmit(on: On, pointer: *const msghdr, flags: c_int) -> Outcome<usize> {
@@ -184,7 +187,7 @@ unsafe fn receive_batch(
         let deadline = memory::timeout(timeout)?.map(|timeout| sys::now() + timeout);
         let mut each = flags & !libc::MSG_WAITFORONE;
         batch(messages, count, |message| {
-            let len = receive(On::Held(held), message, each)?;
+            let len = receive(held, message, each)?;
             // An error after the first message is kept for the next call.
             let is_failing = held.socket.has_pending_error();
             if flags & libc::MSG_WAITFORONE != 0 {
@@ -216,7 +219,7 @@ unsafe fn send_batch(
 hooks! {
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t where is_claimed(fd) || (has_control(message) && ENTRIES.is_used()) => {
         if is_claimed(fd) {
-            cancellable(|| with_socket(fd, |held| receive(On::Held(held), message, flags)))
+            cancellable(|| with_socket(fd, |held| receive(held, message, flags)))
         } else {
             let received = recvmsg::real(fd, message, flags);
             if received >= 0 {

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use super::options::SocketOptions;
 use crate::descriptors::{File, Reuse};
 use crate::readiness::Watches;
+use crate::sys::kernel;
 use crate::sys::sync::Arc;
 
 pub struct Attributes {
@@ -51,6 +52,18 @@ impl Attributes {
                 Ok(())
             });
         }
+    }
+
+    /// For `WARMWIRE_TCP_NODELAY`. As in libvma, it is as if the program had set the option on a new
+    /// socket: it reads back, is inherited, and can be switched off.
+    #[cold]
+    pub fn switch_nagle_off(&mut self) {
+        let options = self.options_mut();
+        let option = (libc::IPPROTO_TCP, libc::TCP_NODELAY);
+        let on = 1_i32.to_ne_bytes();
+        options.stack.no_delay = true;
+        options.pass_on(option, &on);
+        let _ = (self.file).with_fd(|fd| kernel::set_option(fd, option.0, option.1, &on));
     }
 
     /// Readies the placeholder for a change that a later socket must not find.

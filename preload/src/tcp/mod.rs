@@ -9,6 +9,7 @@ mod events;
 mod info;
 mod lane;
 mod listener;
+mod option_names;
 mod options;
 mod rule_file;
 mod socket;

@@ -2,13 +2,16 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::num::NonZeroU32;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use libc::*;
+use rustix::net::SocketFlags;
 use smallvec::SmallVec;
-use warmwire_stack::{Congestion, Keepalive, Options};
+use warmwire_stack::{Congestion, ExtraOptions, Keepalive, Options};
 
+use crate::descriptors::tcp_socket;
 use crate::sys::kernel;
 use crate::transport::Timestamps;
 
@@ -17,6 +20,8 @@ use crate::transport::Timestamps;
 pub struct SocketOptions {
     /// With the header fields that were set last, for a listener's handshakes.
     pub stack: Options,
+    /// Without those that are among the header fields.
+    extra: ExtraOptions,
     /// For IPv4 and for IPv6. An IPv6 socket can have both, and carry either.
     pub header_fields: [HeaderFields; 2],
     /// The keepalive parameters that were set, which apply once it is switched on.
@@ -26,15 +31,22 @@ pub struct SocketOptions {
     pub linger: Linger,
     pub device: Option<u32>,
     pub timestamps: Timestamps,
+    /// `TCP_INQ`.
+    pub reports_unread: bool,
+    /// `SO_ZEROCOPY`, without which `MSG_ZEROCOPY` means nothing.
+    pub zero_copy: bool,
     /// The settings that an accepted socket inherits, as they were made.
     pub inherited: Vec<(c_int, c_int, SmallVec<[u8; 16]>)>,
 }
 
-/// What the program wants in IP headers.
+/// What the program wants in IP headers, and of ICMP.
 #[derive(Clone, Copy, Default)]
 pub struct HeaderFields {
     pub traffic_class: u8,
     pub hop_limit: Option<u8>,
+    allows_fragments: bool,
+    ignores_path_mtu: bool,
+    reports_icmp_errors: bool,
 }
 
 /// What `SO_LINGER` makes of the last `close`.
@@ -55,6 +67,8 @@ pub enum Effect {
     /// It concerns the socket itself, or this moment.
     Own,
     Unsupported,
+    /// We do not implement it, which is as well while it has the value of a new socket's.
+    Unknown,
 }
 
 /// What [`apply`] needs to know of the socket.
@@ -63,6 +77,7 @@ pub struct Context {
     pub fd: RawFd,
     /// It neither connects nor listens yet.
     pub is_unconnected: bool,
+    pub can_hand_off: bool,
     pub default_keepalive: Keepalive,
 }
 
@@ -73,12 +88,29 @@ impl SocketOptions {
         let HeaderFields {
             traffic_class,
             hop_limit,
+            ..
         } = self.header_fields[usize::from(remote.is_ipv6())];
         Options {
             traffic_class,
             hop_limit,
             ..self.stack.clone()
         }
+    }
+
+    /// The stack's extra options for a connection over IPv4 or IPv6.
+    #[inline]
+    pub fn extra(&self, v6: bool) -> ExtraOptions {
+        let (mut extra, fields) = (self.extra, self.header_fields[usize::from(v6)]);
+        extra.allows_fragments = fields.allows_fragments;
+        extra.ignores_path_mtu = fields.ignores_path_mtu;
+        extra.reports_icmp_errors = fields.reports_icmp_errors;
+        extra
+    }
+
+    /// Records a setting for accepted sockets to inherit.
+    pub fn pass_on(&mut self, option: (c_int, c_int), value: &[u8]) {
+        (self.inherited).retain(|(level, name, _)| (*level, *name) != option);
+        self.inherited.push((option.0, option.1, value.into()));
     }
 
     /// Sets the inheritable options on another socket.
@@ -102,6 +134,20 @@ pub fn conflicts_with_hand_off(level: c_int, name: c_int) -> bool {
             SO_ATTACH_FILTER | SO_ATTACH_BPF | SO_LOCK_FILTER
         ) | (IPPROTO_TCP, TCP_REPAIR | TCP_MD5SIG | TCP_MD5SIG_EXT)
     )
+}
+
+/// Whether an option that the kernel has accepted on `fd` reads back as on a new socket.
+///
+/// Only a plain number counts. The getter of a structure may not show all that setting it does.
+pub fn is_at_default(fd: RawFd, v6: bool, (level, name): (c_int, c_int), value: &[u8]) -> bool {
+    let read = |fd| {
+        let mut bytes = [0; 16];
+        kernel::get_option(fd, level, name, &mut bytes).map(|len| (len, bytes))
+    };
+    value.len() <= size_of::<u64>()
+        && read(fd).is_ok_and(|ours| {
+            tcp_socket(v6, SocketFlags::CLOEXEC).and_then(|new| read(new.as_raw_fd())) == Ok(ours)
+        })
 }
 
 /// The `index`th `int`. IP options may be given as a single byte.
@@ -145,9 +191,25 @@ pub fn apply(
                 _ => Linger::Wait,
             }
         }
-        (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX) if context.is_unconnected => {
-            options.device = Some(read_back(SO_BINDTOIFINDEX) as u32).filter(|&index| index != 0);
+        (SOL_SOCKET, SO_BINDTODEVICE | SO_BINDTOIFINDEX) => {
+            let device = Some(read_back(SO_BINDTOIFINDEX) as u32).filter(|&index| index != 0);
+            if device != options.device && !context.is_unconnected {
+                return Effect::Unsupported;
+            }
+            options.device = device;
         }
+        // It would let a buffer grow again.
+        (SOL_SOCKET, SO_BUF_LOCK) if stack.send_buffer.or(stack.receive_buffer).is_some() => {
+            return Effect::Unsupported;
+        }
+        // A send with `MSG_ZEROCOPY` hands the connection off.
+        (SOL_SOCKET, SO_ZEROCOPY) if number == 0 || context.can_hand_off => {
+            options.zero_copy = number != 0
+        }
+        (SOL_SOCKET, SO_TIMESTAMP_NEW | SO_TIMESTAMPNS_NEW) if number == 0 => {
+            options.timestamps.simple = None
+        }
+        (SOL_SOCKET, SO_TIMESTAMPING_NEW) if number == 0 => options.timestamps.software = false,
         (SOL_SOCKET, SO_TIMESTAMP | SO_TIMESTAMPNS) => {
             options.timestamps.simple = (number != 0).then_some(option.1)
         }
@@ -157,6 +219,18 @@ pub fn apply(
             options.timestamps.software = number as u32 & SOF_TIMESTAMPING_SOFTWARE != 0;
         }
         (IPPROTO_TCP, TCP_NODELAY) => stack.no_delay = number != 0,
+        (IPPROTO_TCP, TCP_INQ) => options.reports_unread = number != 0,
+        (IPPROTO_TCP, TCP_THIN_LINEAR_TIMEOUTS) => options.extra.thin_linear_timeouts = number != 0,
+        (IPPROTO_TCP, TCP_WINDOW_CLAMP) => {
+            options.extra.window_clamp = NonZeroU32::new(read_back(TCP_WINDOW_CLAMP) as u32)
+        }
+        (IPPROTO_TCP, TCP_LINGER2) => {
+            options.extra.fin_timeout = match number {
+                ..0 => Some(0),
+                0 => None,
+                _ => Some(read_back(TCP_LINGER2).min(u8::MAX.into()) as u8),
+            }
+        }
         (IPPROTO_TCP, TCP_CORK) => stack.cork = number != 0,
         (IPPROTO_TCP, TCP_MAXSEG) => stack.max_segment = positive.map(|size| size as u16),
         (IPPROTO_TCP, TCP_SYNCNT) => stack.syn_retries = Some(number as u8),
@@ -184,6 +258,17 @@ pub fn apply(
             stack.hop_limit = u8::try_from(number).ok();
             header_fields.hop_limit = stack.hop_limit;
         }
+        // In every mode, Linux's TCP over IPv4 follows an ICMP message that does come.
+        (IPPROTO_IP, IP_MTU_DISCOVER) => {
+            header_fields.allows_fragments = !matches!(number, IP_PMTUDISC_WANT | IP_PMTUDISC_DO)
+        }
+        (IPPROTO_IPV6, IPV6_MTU_DISCOVER) => {
+            header_fields.ignores_path_mtu =
+                matches!(number, IPV6_PMTUDISC_INTERFACE | IPV6_PMTUDISC_OMIT)
+        }
+        (IPPROTO_IP, IP_RECVERR) | (IPPROTO_IPV6, IPV6_RECVERR) => {
+            header_fields.reports_icmp_errors = number != 0
+        }
         (
             SOL_SOCKET,
             SO_REUSEADDR | SO_REUSEPORT | SO_BUSY_POLL | SO_PREFER_BUSY_POLL | SO_BUSY_POLL_BUDGET,
@@ -191,12 +276,25 @@ pub fn apply(
         | (SOL_SOCKET, SO_BROADCAST | SO_DEBUG | SO_INCOMING_CPU)
         | (IPPROTO_IP, IP_FREEBIND | IP_BIND_ADDRESS_NO_PORT)
         | (IPPROTO_IPV6, IPV6_V6ONLY | IPV6_FREEBIND) => {}
+        // Linux takes these on a TCP socket, and does nothing for them.
+        (IPPROTO_TCP, TCP_THIN_DUPACK)
+        | (SOL_SOCKET, SO_NO_CHECK | SO_RXQ_OVFL)
+        | (IPPROTO_IP, IP_MULTICAST_LOOP | IP_MULTICAST_ALL | IP_RECVORIGDSTADDR)
+        | (IPPROTO_IPV6, IPV6_MULTICAST_LOOP | IPV6_MULTICAST_ALL) => {}
         // A server need not give out cookies: clients then make an ordinary handshake.
         (IPPROTO_TCP, TCP_QUICKACK | TCP_FASTOPEN) => return Effect::Own,
         (SOL_SOCKET, SO_PRIORITY) => return Effect::Own,
-        (SOL_SOCKET, SO_OOBINLINE | SO_ZEROCOPY | SO_DONTROUTE | SO_MARK) if number == 0 => {}
+        // Defaults that programs often set, or that do not read back.
+        (SOL_SOCKET, SO_OOBINLINE | SO_DONTROUTE | SO_MARK)
+        | (IPPROTO_TCP, TCP_FASTOPEN_CONNECT)
+        | (IPPROTO_IP, IP_TRANSPARENT)
+        | (IPPROTO_IPV6, IPV6_TRANSPARENT | IPV6_MTU)
+            if number == 0 =>
+        {
+            return Effect::Own;
+        }
         (IPPROTO_IP, IP_OPTIONS) if value.is_empty() => return Effect::Own,
-        _ => return Effect::Unsupported,
+        _ => return Effect::Unknown,
     }
     if let Some(active) = &mut stack.keepalive {
         *active = *keepalive;

@@ -17,7 +17,7 @@ use std::os::fd::RawFd;
 pub use kernel_socket::{accept_from_kernel, describe_kernel_socket};
 use rustix::net::SocketFlags;
 pub use socket::{
-    Accepted, Blocked, Inheritance, NewSocket, Polled, SetOption, Socket, Timestamps,
+    Accepted, Ancillary, Blocked, Inheritance, NewSocket, Polled, SetOption, Socket, Timestamps,
 };
 pub use transfer::{Receiving, Sending};
 use warmwire_host::network::Changes;

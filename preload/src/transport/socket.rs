@@ -76,8 +76,8 @@ pub trait Socket: Send + Sync {
     /// The answer to an `ioctl` about the queues.
     fn queue_length(&self, request: c_ulong) -> Outcome<c_int>;
 
-    /// The timestamps that the program wants, and the wall-clock time of the newest data.
-    fn arrival(&self) -> Option<(Timestamps, Duration)>;
+    /// What the program wants to be told with the bytes that it has just received.
+    fn ancillary(&self) -> Ancillary;
 
     /// Whether the next receive would report an error.
     fn has_pending_error(&self) -> bool;
@@ -145,6 +145,14 @@ pub struct SetOption<'a> {
     pub name: c_int,
     /// Makes the program's own call on a descriptor, and gives the first bytes of the value.
     pub apply: &'a dyn Fn(RawFd) -> Result<SmallVec<[u8; 16]>>,
+}
+
+/// The contents of `recvmsg`'s control messages.
+pub struct Ancillary {
+    /// The timestamps that the program wants, and the wall-clock time of the newest data.
+    pub arrival: Option<(Timestamps, Duration)>,
+    /// `TCP_INQ`.
+    pub unread: Option<c_int>,
 }
 
 /// The receive timestamps that `recvmsg` reports.

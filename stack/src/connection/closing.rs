@@ -1,6 +1,7 @@
 //! FINs, resets and the end of a connection (RFC 9293, 3.6), as Linux's sockets show them.
 
 use std::net::Shutdown;
+use std::time::Duration;
 
 use super::{Connection, Deadlines, Due, Loss};
 use crate::buffer::Reassembly;
@@ -60,7 +61,12 @@ impl Connection {
 
     /// Nobody holds it, and only the peer's FIN is missing: wait for that, but not for ever.
     pub fn await_fin(&mut self, shared: &mut Shared, now: Instant) {
-        self.deadlines.idle = now + shared.defaults.fin_timeout;
+        let timeout = match self.options.extra.fin_timeout {
+            None => shared.defaults.fin_timeout,
+            Some(0) => return self.abort(shared, now, None),
+            Some(seconds) => Duration::from_secs(seconds.into()),
+        };
+        self.deadlines.idle = now + timeout;
         self.schedule(shared, self.deadlines.idle);
     }
 

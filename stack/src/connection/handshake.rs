@@ -28,6 +28,14 @@ impl Connection {
         self.send_syn(shared, now);
     }
 
+    /// Fits the window and its scale to options that were set just after `connect`.
+    pub fn revise_unsent_syn(&mut self, shared: &Shared) {
+        if self.state == State::SynSent && self.totals.syns == 0 {
+            self.extensions.scale.receive = receive_scale(&shared.defaults, &self.options);
+            self.rx.offered = initial_window(&shared.defaults, &self.options).into();
+        }
+    }
+
     pub fn answer(&mut self, shared: &mut Shared, now: Instant, syn: &Segment) {
         self.accept_offer(shared, &syn.offer(), syn.seq, syn);
         self.send_syn(shared, now);

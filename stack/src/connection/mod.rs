@@ -100,7 +100,7 @@ pub struct Connection {
     pub established: bool,
     pub failure: Option<Failure>,
     /// What to report in place of a timeout.
-    soft_failure: Option<Failure>,
+    pub soft_failure: Option<Failure>,
     due: Due,
     extensions: Extensions,
     timestamp_offset: u32,
@@ -218,7 +218,8 @@ impl Connection {
         if old.congestion != options.congestion {
             self.window.switch(options.congestion);
         }
-        if (old.traffic_class, old.hop_limit) != (options.traffic_class, options.hop_limit) {
+        let header = |it: &Settings| (it.traffic_class, it.hop_limit, it.extra.allows_fragments);
+        if header(&old) != header(options) {
             self.rebuild_template(shared);
         }
         self.size_send_buffer(shared);

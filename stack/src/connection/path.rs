@@ -5,7 +5,7 @@ use super::{Connection, Owner, Parameters, Settings};
 use crate::key::Key;
 use crate::shared::Shared;
 use crate::wire::{IcmpError, Report, Route, TIMESTAMP_LEN, Template};
-use crate::{Failure, Instant, MacAddress, Path, Phase};
+use crate::{Failure, Instant, MacAddress, Path, Phase, Readiness, State};
 
 /// Linux's `tcp_min_snd_mss`: a peer cannot make us send less, options included.
 const LEAST_MSS: u32 = 48;
@@ -38,7 +38,7 @@ impl PathState {
             parameters.options.traffic_class,
         );
         Self {
-            template: Template::new(mac, &parameters.key, route.unwrap_or_default()),
+            template: template(mac, &parameters.key, route, parameters.options),
             given: parameters.path,
             peer_mss: default_mss(&parameters.key),
             learnt: LARGEST_MTU,
@@ -59,6 +59,14 @@ pub fn route(path: &Path, hop_limit: Option<u8>, traffic_class: u8) -> Option<Ro
         hop_limit: hop_limit.unwrap_or(path.hop_limit),
         traffic_class,
     })
+}
+
+fn template(mac: MacAddress, key: &Key, route: Option<Route>, options: &Settings) -> Template {
+    let mut template = Template::new(mac, key, route.unwrap_or_default());
+    if options.extra.allows_fragments {
+        template.allow_fragments();
+    }
+    template
 }
 
 /// RFC 9293, 3.7.1.
@@ -91,7 +99,7 @@ impl Connection {
     }
 
     pub(super) fn rebuild_template(&mut self, shared: &Shared) {
-        self.path.template = Template::new(shared.mac, &self.key, self.route().unwrap_or_default());
+        self.path.template = template(shared.mac, &self.key, self.route(), &self.options);
     }
 
     pub(super) fn advertised_mss(&self) -> u16 {
@@ -215,6 +223,7 @@ impl Connection {
             return false;
         }
         match report.error {
+            IcmpError::TooBig { .. } if self.options.extra.ignores_path_mtu => {}
             IcmpError::TooBig { mtu } => self.lower_mtu(shared, now, mtu),
             IcmpError::Undeliverable(failure) => self.on_unreachable(shared, failure),
         }
@@ -224,6 +233,9 @@ impl Connection {
     pub fn on_unreachable(&mut self, shared: &mut Shared, failure: Failure) {
         if self.state.is_connecting() {
             self.end(shared, Some(failure));
+        } else if self.options.extra.reports_icmp_errors && self.state != State::Closed {
+            self.failure = Some(failure);
+            self.wake(shared, Readiness::all());
         } else {
             self.soft_failure = Some(failure);
         }

@@ -22,6 +22,8 @@ pub struct Receiver {
     pub unread: u32,
     /// The bytes that the buffer may hold.
     pub limit: u32,
+    /// The most that a segment's window field may say.
+    pub largest_field: u16,
     /// The payload of the peer's full segments, as far as we can tell.
     pub mss: u32,
     pub fin: bool,
@@ -46,6 +48,7 @@ impl Receiver {
             edge: Seq::default(),
             unread: 0,
             limit: 0,
+            largest_field: 0xffff,
             mss: DEFAULT_MSS,
             fin: false,
             shut: false,

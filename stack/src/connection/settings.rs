@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Congestion, Keepalive, Options};
+use crate::{Congestion, ExtraOptions, Keepalive, Options};
 
 /// Sizes saturate at 4 GiB and times at 584 years, beyond what a socket option can express.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +15,7 @@ pub struct Settings {
     pub syn_retries: Option<u8>,
     pub max_segment: Option<u16>,
     pub receive_low_water: u32,
+    pub extra: ExtraOptions,
     /// A bit for each of the following that is set.
     present: u8,
     sizes: [u32; 3],
@@ -49,6 +50,7 @@ impl From<&Options> for Settings {
             syn_retries: options.syn_retries,
             max_segment: options.max_segment,
             receive_low_water: narrow(options.receive_low_water),
+            extra: ExtraOptions::default(),
             present: set.rfold(0, |bits, set| bits << 1 | u8::from(set)),
             sizes: sizes.map(|size| size.map_or(0, narrow)),
             times: times
@@ -59,6 +61,14 @@ impl From<&Options> for Settings {
 }
 
 impl Settings {
+    /// With other [`Options`], and the same extra ones.
+    pub fn with(&self, options: &Options) -> Self {
+        Self {
+            extra: self.extra,
+            ..options.into()
+        }
+    }
+
     #[inline(always)]
     fn size(&self, index: usize) -> Option<usize> {
         (self.present & 1 << index != 0).then_some(self.sizes[index] as usize)

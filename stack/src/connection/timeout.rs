@@ -3,10 +3,13 @@
 use super::{Connection, Due};
 use crate::recovery::{MAX_RTO, MIN_RTO};
 use crate::shared::Shared;
-use crate::{Failure, Instant, Phase};
+use crate::{Failure, Instant, Phase, State};
 
 /// What Linux's `tcp_orphan_retries` of zero stands for.
 const ORPHAN_RETRIES: u8 = 8;
+/// Linux's `tcp_stream_is_thin` and `TCP_THIN_LINEAR_RETRIES`.
+const THICK_SEGMENTS: u32 = 4;
+const LINEAR_TIMEOUTS: u8 = 6;
 
 /// How long `retries` take from the least timeout: Linux's meaning of `tcp_retries2`.
 fn time_for_retries(retries: u8) -> std::time::Duration {
@@ -80,7 +83,10 @@ impl Connection {
         (loss.phase, loss.recover) = (Phase::Loss, self.tx.next);
         (loss.slow_path, loss.duplicates, loss.probe) = (true, 0, None);
         loss.timeouts = loss.timeouts.saturating_add(1);
-        loss.backoff = loss.backoff.saturating_add(1);
+        self.loss.backoff = match self.times_out_linearly() {
+            true => 0,
+            false => self.loss.backoff.saturating_add(1),
+        };
         self.due -= Due::TAIL_PROBE;
         self.deadlines.tail_probe = Instant::NEVER;
         self.deadlines.reorder = Instant::NEVER;
@@ -88,6 +94,15 @@ impl Connection {
         self.want_transmit(shared);
         let wait = self.rtt.backed_off(self.loss.backoff);
         self.arm_retransmit(shared, now, wait.min(give_up.micros_since(now).max(1)));
+    }
+
+    /// A thin stream has too little in flight for a fast retransmit, so Linux lets it retry without
+    /// backing off.
+    fn times_out_linearly(&self) -> bool {
+        self.options.extra.thin_linear_timeouts
+            && self.state == State::Established
+            && self.board.outstanding < THICK_SEGMENTS
+            && self.loss.timeouts <= LINEAR_TIMEOUTS
     }
 
     /// The timeouts so far only probed a window that the peer had taken back, and count no longer.

@@ -31,13 +31,21 @@ fn fixed_buffer(defaults: &Defaults, options: &Settings) -> Option<usize> {
     Some(bytes.min(defaults.max_receive_buffer))
 }
 
-pub fn initial_window(defaults: &Defaults, options: &Settings) -> u16 {
+fn clamp(options: &Settings) -> u32 {
+    options.extra.window_clamp.map_or(u32::MAX, u32::from)
+}
+
+fn largest_window(defaults: &Defaults, options: &Settings) -> usize {
     let bytes = fixed_buffer(defaults, options).unwrap_or(defaults.max_receive_buffer);
-    bytes.min(0xffff) as u16
+    bytes.min(clamp(options) as usize)
+}
+
+pub fn initial_window(defaults: &Defaults, options: &Settings) -> u16 {
+    largest_window(defaults, options).min(0xffff) as u16
 }
 
 pub fn receive_scale(defaults: &Defaults, options: &Settings) -> u8 {
-    let bytes = fixed_buffer(defaults, options).unwrap_or(defaults.max_receive_buffer);
+    let bytes = largest_window(defaults, options);
     bytes.ilog2().saturating_sub(15).min(14) as u8
 }
 
@@ -51,6 +59,7 @@ impl Connection {
             .max(1 << scale)
             .min(shared.defaults.max_receive_buffer);
         self.rx.limit = bytes as u32;
+        self.rx.largest_field = (clamp(&self.options) >> scale).clamp(1, 0xffff) as u16;
     }
 
     /// The window that the buffer has room for, with silly-window avoidance.
@@ -61,7 +70,7 @@ impl Connection {
         if free < rx.mss {
             return self.small_window(free);
         }
-        (free >> scale).min(0xffff) << scale
+        (free >> scale).min(rx.largest_field.into()) << scale
     }
 
     #[cold]
@@ -70,7 +79,7 @@ impl Connection {
         if free < self.rx.limit / 2 {
             0
         } else {
-            free >> scale << scale
+            (free >> scale).min(self.rx.largest_field.into()) << scale
         }
     }
 

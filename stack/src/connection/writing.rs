@@ -179,7 +179,7 @@ impl Connection {
 
     #[inline(always)]
     fn may_send(&self) -> bool {
-        self.established && !self.tx.shut
+        self.established && !self.tx.shut && self.failure.is_none()
     }
 
     #[cold]

@@ -76,6 +76,7 @@ impl Stack {
             (State::FinWait2, Owner::Draining) => {
                 self.set_owner(index, Owner::Drained);
                 self.connections[index as usize].await_fin(&mut self.shared, now);
+                self.settle(now, index);
             }
             (state, Owner::HalfOpen(listener)) if !state.is_connecting() => {
                 self.enqueue(now, listener, index);

@@ -5,7 +5,9 @@ use std::collections::VecDeque;
 use super::Stack;
 use crate::connection::{Owner, Settings};
 use crate::key::Key;
-use crate::{ConnectionId, Flow, Instant, ListenAddress, ListenError, ListenerId, Options};
+use crate::{
+    ConnectionId, ExtraOptions, Flow, Instant, ListenAddress, ListenError, ListenerId, Options,
+};
 
 pub struct Listener {
     address: ListenAddress,
@@ -90,7 +92,14 @@ impl Stack {
     /// Changes the backlog, and the options of connections that are not yet in the queue.
     pub fn set_listener(&mut self, id: ListenerId, backlog: usize, options: &Options) {
         if let Some(listener) = self.listeners.get_mut(id.index()) {
-            (listener.backlog, listener.options) = (backlog, options.into());
+            (listener.backlog, listener.options) = (backlog, listener.options.with(options));
+        }
+    }
+
+    /// Changes the extra options of connections that are not yet in the queue.
+    pub fn set_listener_extra_options(&mut self, id: ListenerId, extra: ExtraOptions) {
+        if let Some(listener) = self.listeners.get_mut(id.index()) {
+            listener.options.extra = extra;
         }
     }
 

@@ -8,8 +8,8 @@ use crate::connection::{Connection, Owner};
 use crate::key::Key;
 use crate::shared::Shared;
 use crate::{
-    ConnectError, ConnectionId, Failure, Flow, Info, Instant, IoError, Options, Path, Queued,
-    ReadMode, Readiness, State,
+    ConnectError, ConnectionId, ExtraOptions, Failure, Flow, Info, Instant, IoError, Options, Path,
+    Queued, ReadMode, Readiness, State,
 };
 
 impl Stack {
@@ -198,6 +198,11 @@ impl Stack {
         self.held_mut(id).ok()?.0.failure.take()
     }
 
+    /// What `SO_ERROR` gives without a failure: an ICMP error that would have named a timeout's cause.
+    pub fn take_soft_failure(&mut self, id: ConnectionId) -> Option<Failure> {
+        self.held_mut(id).ok()?.0.soft_failure.take()
+    }
+
     /// Whether a failure waits to be reported.
     #[inline]
     pub fn has_failure(&self, id: ConnectionId) -> bool {
@@ -238,7 +243,19 @@ impl Stack {
     /// Replaces its options. Each change takes effect as Linux's `setsockopt` would have it.
     pub fn set_options(&mut self, now: Instant, id: ConnectionId, options: &Options) {
         if let Ok((connection, shared)) = self.held_mut(id) {
-            connection.set_options(shared, now, &options.into());
+            connection.set_options(shared, now, &connection.options.with(options));
+        }
+    }
+
+    /// Replaces its extra options. They shape the SYN too, if that has yet to leave.
+    pub fn set_extra_options(&mut self, now: Instant, id: ConnectionId, extra: ExtraOptions) {
+        if let Ok((connection, shared)) = self.held_mut(id)
+            && connection.options.extra != extra
+        {
+            let mut options = connection.options;
+            options.extra = extra;
+            connection.set_options(shared, now, &options);
+            connection.revise_unsent_syn(shared);
         }
     }
 

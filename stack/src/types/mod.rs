@@ -13,7 +13,7 @@ pub use config::{Config, Defaults, Ecn, Limits, Offloads};
 pub use counters::Counters;
 pub use event::{ConnectionId, Event, Icmp, ListenerId, Malformed, Transmit, Verdict};
 pub use flow::{Flow, ListenAddress, MacAddress, Path, PathUpdate};
-pub use options::{Congestion, Keepalive, Options};
+pub use options::{Congestion, ExtraOptions, Keepalive, Options};
 pub use snapshot::{Fin, Snapshot, Timestamps, WindowScale};
 pub use status::{
     ConnectError, Failure, ImportError, Info, IoError, ListenError, Phase, Queued, ReadMode,

@@ -1,3 +1,4 @@
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -33,6 +34,25 @@ pub struct Options {
     pub traffic_class: u8,
     /// `IP_TTL` or `IPV6_UNICAST_HOPS`.
     pub hop_limit: Option<u8>,
+}
+
+/// The rarer socket options. They are set apart from [`Options`], and are in no snapshot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ExtraOptions {
+    /// `TCP_WINDOW_CLAMP`: the largest window to offer.
+    pub window_clamp: Option<NonZeroU32>,
+    /// `TCP_LINGER2`: the seconds that a closed connection waits for the peer's FIN. With zero, it
+    /// resets instead.
+    pub fin_timeout: Option<u8>,
+    /// `TCP_THIN_LINEAR_TIMEOUTS`.
+    pub thin_linear_timeouts: bool,
+    /// `IP_RECVERR` or `IPV6_RECVERR`: an ICMP error fails the next call, though the connection goes on.
+    pub reports_icmp_errors: bool,
+    /// `IP_MTU_DISCOVER`: IPv4 segments leave without the don't-fragment flag.
+    pub allows_fragments: bool,
+    /// `IPV6_MTU_DISCOVER`: ICMP does not lower the path MTU.
+    pub ignores_path_mtu: bool,
 }
 
 /// When to probe a silent peer, and when to give up on it.

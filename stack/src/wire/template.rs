@@ -75,6 +75,15 @@ impl Template {
         }
     }
 
+    /// Clears IPv4's don't-fragment flag.
+    #[cold]
+    pub fn allow_fragments(&mut self) {
+        if !self.v6 {
+            self.bytes[ETHERNET + 6] &= !DONT_FRAGMENT;
+            self.ip_sum = Sum::of_words(&field::<ETHERNET, 20, 58>(&self.bytes)).short();
+        }
+    }
+
     #[inline(always)]
     fn tcp_offset(&self) -> usize {
         ETHERNET + if self.v6 { 40 } else { 20 }

@@ -27,6 +27,8 @@ trials! {
     descriptors: trial("descriptors");
     option_values: trial("option_values");
     option_effects: trial("option_effects");
+    option_path: trial("option_path");
+    option_reports: trial("option_reports");
     wire: trial("wire");
     polling: trial("polling");
     epoll: trial("epoll");

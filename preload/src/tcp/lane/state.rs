@@ -116,6 +116,10 @@ impl State {
         attributes: Attributes,
         is_connecting: bool,
     ) {
+        if let Some(options) = &attributes.options {
+            let extra = options.extra(self.stack.flow(id).remote.is_ipv6());
+            self.stack.set_extra_options(port.now, id, extra);
+        }
         let began = is_connecting.then_some(port.now);
         let key = self
             .connections

@@ -87,6 +87,10 @@ fn open(
     let mut locked = lane.lock_for_service();
     let (state, port) = locked.parts();
     (state.open_queue(port, &settings, watches)).map_err(io::Error::other)?;
+    if let Some(listener) = state.listener(group.key) {
+        // Those of IPv6 do not concern a handshake.
+        (state.stack).set_listener_extra_options(listener, first.options().extra(false));
+    }
     let has_shared_clients = settings.is_shared && state.acceptable(group.key) > 0;
     lane.needs_ticks.fetch_or(has_shared_clients, Relaxed);
     locked.tidy_ready_lists();

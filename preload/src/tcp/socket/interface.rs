@@ -4,21 +4,20 @@ use std::any::Any;
 use std::ffi::{c_int, c_ulong};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use rustix::io::{Errno, Result as IoResult};
 use rustix::net::SocketFlags;
 use smallvec::SmallVec;
 use warmwire_host::stats;
 
-use super::{Stage, TcpSocket, connect, query, set_option, transfer};
+use super::{Stage, TcpSocket, ancillary, connect, query, set_option, transfer};
 use crate::descriptors::{Entry, File, Reason};
 use crate::readiness::{Change, EpollSet, READABLE, SourceSet};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::sync::Arc;
 use crate::tcp::Tcp;
 use crate::transport::{
-    Accepted, Blocked, Inheritance, Polled, Receiving, Sending, SetOption, Socket, Timestamps,
+    Accepted, Ancillary, Blocked, Inheritance, Polled, Receiving, Sending, SetOption, Socket,
 };
 
 impl Socket for TcpSocket {
@@ -116,8 +115,8 @@ impl Socket for TcpSocket {
         query::queue_length(&self.connected()?, request)
     }
 
-    fn arrival(&self) -> Option<(Timestamps, Duration)> {
-        query::arrival(self.connected().ok()?)
+    fn ancillary(&self) -> Ancillary {
+        ancillary::gather(self)
     }
 
     fn has_pending_error(&self) -> bool {

@@ -2,6 +2,7 @@
 //!
 //! Its placeholder is a real kernel socket. Whatever that can answer correctly is left to it.
 
+mod ancillary;
 mod connect;
 mod interface;
 mod query;
@@ -24,6 +25,7 @@ use super::options::Linger;
 use crate::descriptors::{Entry, File, Reason};
 use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
+use crate::sys::settings::settings;
 use crate::sys::sync::{Arc, Mutex, MutexGuard};
 
 pub struct TcpSocket {
@@ -72,7 +74,11 @@ impl TcpSocket {
     pub fn open(tcp: &'static Tcp, v6: bool, flags: SocketFlags) -> rustix::io::Result<Arc<Self>> {
         let (file, reuse) = tcp.placeholders.obtain(v6, flags)?;
         let socket = Self::new(tcp, Arc::clone(&file));
-        *socket.unconnected.lock() = Some(Unconnected::new(Attributes::new(file, v6, reuse)));
+        let mut attributes = Attributes::new(file, v6, reuse);
+        if settings().tcp_nodelay {
+            attributes.switch_nagle_off();
+        }
+        *socket.unconnected.lock() = Some(Unconnected::new(attributes));
         Ok(socket)
     }
 

@@ -3,11 +3,9 @@
 use std::ffi::{c_int, c_ulong};
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use libc::*;
 use rustix::io::Errno;
-use rustix::time::{ClockId, clock_gettime};
 use smallvec::SmallVec;
 use warmwire_host::stats::{self, Carrier};
 use warmwire_stack::{Congestion, State as Phase};
@@ -16,7 +14,7 @@ use super::{Connected, Stage, TcpSocket};
 use crate::descriptors::{Entry, Reason};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::tcp::info;
-use crate::transport::{Timestamps, describe_kernel_socket};
+use crate::transport::describe_kernel_socket;
 
 const SIOCOUTQNSD: c_ulong = 0x894b;
 
@@ -67,7 +65,9 @@ pub fn option(socket: &TcpSocket, level: c_int, name: c_int) -> Outcome<SmallVec
     let attributes = &mut state.connections[key].attributes;
     let (stack, now, options) = (&mut state.stack, port.now, &attributes.options().stack);
     let number = match (level, name) {
-        (SOL_SOCKET, SO_ERROR) => stack.take_failure(id).map_or(0, |failure| failure.errno()),
+        (SOL_SOCKET, SO_ERROR) => (stack.take_failure(id))
+            .or_else(|| stack.take_soft_failure(id))
+            .map_or(0, |failure| failure.errno()),
         // The kernel counts its overhead too.
         (SOL_SOCKET, SO_SNDBUF) if options.send_buffer.is_none() => {
             2 * stack.info(now, id).send_buffer as c_int
@@ -76,6 +76,11 @@ pub fn option(socket: &TcpSocket, level: c_int, name: c_int) -> Outcome<SmallVec
             2 * stack.info(now, id).receive_buffer as c_int
         }
         (IPPROTO_TCP, TCP_MAXSEG) => stack.info(now, id).send_mss as c_int,
+        (IPPROTO_TCP, TCP_WINDOW_CLAMP)
+            if attributes.options().extra(false).window_clamp.is_none() =>
+        {
+            stack.info(now, id).receive_buffer as c_int
+        }
         (IPPROTO_TCP, TCP_QUICKACK) => stack.quick_ack(id).into(),
         (IPPROTO_IP, IP_MTU) | (IPPROTO_IPV6, IPV6_MTU) if level == IPPROTO_IP || attributes.v6 => {
             stack.info(now, id).path_mtu as c_int
@@ -117,17 +122,6 @@ pub(super) fn queue_length(connected: &Connected, request: c_ulong) -> Outcome<c
         SIOCOUTQNSD => 0,
         _ => return Err(Stop::Kernel),
     } as c_int)
-}
-
-pub(super) fn arrival(mut connected: Connected) -> Option<(Timestamps, Duration)> {
-    let wanted = connected.attributes().options().timestamps;
-    if wanted == Timestamps::default() {
-        return None;
-    }
-    let (state, port) = connected.locked.parts();
-    let age = (port.now).saturating_duration_since(state.stack.last_arrival(connected.id));
-    let now = Duration::try_from(clock_gettime(ClockId::Realtime)).ok()?;
-    Some((wanted, now.saturating_sub(age)))
 }
 
 /// This does not count as the program's use of the lane, nor does it compete for the lock's bias.

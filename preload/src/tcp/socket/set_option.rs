@@ -4,42 +4,62 @@
 //! own, and a hand-off finds the options in place. We then act on what it accepted.
 
 use std::ffi::c_int;
+use std::os::fd::{AsRawFd, RawFd};
 
 use libc::*;
 use rustix::io::Errno;
+use rustix::net::SocketFlags;
 use warmwire_stack::Readiness;
 
 use super::{Connected, Stage, TcpSocket};
-use crate::descriptors::Reason;
+use crate::descriptors::{Reason, tcp_socket};
+use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
-use crate::tcp::options::{self, Context, Effect};
+use crate::tcp::option_names::OptionName;
+use crate::tcp::options::{self, Context, Effect, SocketOptions};
 use crate::transport::SetOption;
 
 pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
     let option = (request.level, request.name);
+    let reason = || Reason::SocketOption.naming(OptionName(request.level, request.name));
     if options::conflicts_with_hand_off(request.level, request.name) {
-        socket.leave(Reason::SocketOption);
+        if let Some(outcome) = switch_off(request) {
+            return socket.stage().and(outcome);
+        }
+        socket.leave(reason());
     }
     let mut stage = socket.stage()?;
     prepare(&mut stage, option)?;
     let is_connection = matches!(stage, Stage::Connected(_));
     let is_unconnected = matches!(stage, Stage::Unconnected(_));
-    let default_keepalive = (socket.tcp.host()).map(|host| host.defaults.keepalive);
+    let host = socket.tcp.host();
+    let default_keepalive = host.map(|host| host.defaults.keepalive);
     let applied = socket.file.with_fd(|fd| {
         let value = (request.apply)(fd)?;
+        if is_connection && option == (IPPROTO_TCP, TCP_WINDOW_CLAMP) {
+            keep_window_clamp(fd, &value, stage.attributes().options())?;
+        }
         let context = Context {
             fd,
             is_unconnected,
+            can_hand_off: host.is_some_and(|host| host.privileges.net_admin),
             default_keepalive: default_keepalive.unwrap_or_default(),
         };
-        let effect = options::apply(stage.attributes().options_mut(), option, &value, &context);
+        let attributes = stage.attributes();
+        let effect = match options::apply(attributes.options_mut(), option, &value, &context) {
+            Effect::Unknown if options::is_at_default(fd, attributes.v6, option, &value) => {
+                Effect::Own
+            }
+            Effect::Unknown => Effect::Unsupported,
+            effect => effect,
+        };
         Ok((effect, value))
     });
     let (effect, value) = match applied {
         Ok(applied) => applied,
         Err(error) if is_connection && needs_connected_socket(option, error) => {
             drop(stage);
-            return Err(match socket.leave(Reason::SocketOption) {
+            return Err(match socket.leave(reason()) {
                 true => Stop::Kernel,
                 false => error.into(),
             });
@@ -47,14 +67,12 @@ pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
         Err(error) => return Err(error.into()),
     };
     if effect == Effect::Inherited && !is_connection {
-        let inherited = &mut stage.attributes().options_mut().inherited;
-        inherited.retain(|(level, name, _)| (*level, *name) != option);
-        inherited.push((request.level, request.name, value.clone()));
+        stage.attributes().options_mut().pass_on(option, &value);
     }
     match stage {
         stage if effect == Effect::Unsupported => {
             drop(stage);
-            socket.leave(Reason::SocketOption);
+            socket.leave(reason());
         }
         Stage::Listening(listening) => listening.reconcile(),
         Stage::Connected(connected) => update_connection(connected, option, &value),
@@ -74,12 +92,39 @@ fn prepare(stage: &mut Stage, option: (c_int, c_int)) -> Outcome<()> {
     match (stage, option) {
         (Stage::Unconnected(fresh), (IPPROTO_IPV6, IPV6_V6ONLY)) => fresh.get().bind_placeholder(),
         (Stage::Connected(_), (IPPROTO_IPV6, IPV6_V6ONLY)) if v6 => return Err(Errno::INVAL.into()),
-        (Stage::Connected(_), (IPPROTO_TCP, TCP_FASTOPEN | TCP_FASTOPEN_CONNECT)) => {
+        (
+            Stage::Connected(_),
+            (IPPROTO_TCP, TCP_FASTOPEN | TCP_FASTOPEN_CONNECT | TCP_FASTOPEN_NO_COOKIE),
+        ) => {
             return Err(Errno::INVAL.into());
         }
         _ => {}
     }
     Ok(())
+}
+
+/// Answers a call that switches off what is off on every socket of ours. The value is not known
+/// until the kernel has taken it, so a scratch socket takes it.
+fn switch_off(request: &SetOption) -> Option<Outcome<()>> {
+    let option = (request.level, request.name);
+    if option != (SOL_SOCKET, SO_LOCK_FILTER) && option != (IPPROTO_TCP, TCP_REPAIR) {
+        return None;
+    }
+    let scratch = tcp_socket(false, SocketFlags::CLOEXEC).ok()?;
+    match (request.apply)(scratch.as_raw_fd()) {
+        Ok(value) => (options::integer(&value, 0) == 0).then_some(Ok(())),
+        Err(error) => Some(Err(error.into())),
+    }
+}
+
+/// A connection's clamp cannot be removed, though its placeholder has just allowed that.
+fn keep_window_clamp(fd: RawFd, value: &[u8], old: &SocketOptions) -> Result<(), Errno> {
+    if options::integer(value, 0) != 0 {
+        return Ok(());
+    }
+    let clamp = old.extra(false).window_clamp.map_or(0, u32::from);
+    kernel::set_option(fd, IPPROTO_TCP, TCP_WINDOW_CLAMP, &clamp.to_ne_bytes())?;
+    Err(Errno::INVAL)
 }
 
 /// Whether the placeholder refused an option for being unconnected, as it does kernel TLS.
@@ -95,7 +140,9 @@ fn update_connection(mut connected: Connected, option: (c_int, c_int), value: &[
         return (state.stack).set_quick_ack(port.now, id, options::integer(value, 0) != 0);
     }
     let remote = state.stack.flow(id).remote;
-    let options = state.connections[key].attributes.options().towards(remote);
+    let all = state.connections[key].attributes.options();
+    let (options, extra) = (all.towards(remote), all.extra(remote.is_ipv6()));
+    state.stack.set_extra_options(port.now, id, extra);
     state.stack.set_options(port.now, id, &options);
     if (option == (IPPROTO_TCP, TCP_NODELAY) && options.no_delay)
         || (option == (IPPROTO_TCP, TCP_CORK) && !options.cork)

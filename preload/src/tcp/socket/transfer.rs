@@ -4,7 +4,10 @@ use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut};
 use std::time::Duration;
 
-use libc::{MSG_DONTWAIT, MSG_EOR, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB};
+use libc::{
+    MSG_DONTWAIT, MSG_EOR, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB,
+    MSG_ZEROCOPY,
+};
 use rustix::io::{Errno, Result as IoResult};
 use warmwire_stack::{Failure, IoError, ReadMode, Readiness, Stack};
 
@@ -56,7 +59,7 @@ fn block_receiver(connected: &mut Connected) -> Blocked {
 pub fn try_send(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int) -> Attempt {
     let (id, more) = (locked.connections[key].id, flags & MSG_MORE != 0);
     match buffers {
-        _ if flags & (MSG_OOB | MSG_FASTOPEN | MSG_EOR) != 0 => Attempt::DECLINED,
+        _ if flags & (MSG_OOB | MSG_FASTOPEN | MSG_EOR | MSG_ZEROCOPY) != 0 => Attempt::DECLINED,
         [buffer] if locked.stack.send_whole(id, buffer, more) => Attempt::moved(buffer.len()),
         _ => try_send_part(locked, key, buffers, more),
     }
@@ -107,6 +110,10 @@ pub fn try_receive(
 pub fn send(socket: &TcpSocket, request: &mut Sending) -> Outcome<Option<Blocked>> {
     if request.flags & (MSG_OOB | MSG_FASTOPEN) != 0 {
         return socket.leave_for_call(Reason::Call);
+    }
+    // Only the kernel has an error queue for the completion.
+    if request.flags & MSG_ZEROCOPY != 0 && socket.stage()?.attributes().options().zero_copy {
+        return socket.leave_for_call(Reason::Call.naming("MSG_ZEROCOPY"));
     }
     let mut connected = socket.connected()?;
     let (id, more) = (connected.id, request.flags & MSG_MORE != 0);

@@ -11,6 +11,8 @@ mod invisibility;
 mod io_uring;
 mod listening;
 mod option_effects;
+mod option_path;
+mod option_reports;
 mod option_values;
 mod polling;
 mod process;
@@ -35,6 +37,8 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         io_uring::SCENARIOS,
         listening::SCENARIOS,
         option_effects::SCENARIOS,
+        option_path::SCENARIOS,
+        option_reports::SCENARIOS,
         option_values::SCENARIOS,
         polling::SCENARIOS,
         random::SCENARIOS,

@@ -8,6 +8,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(values_set_beforehand),
     scenario!(a_later_change_to_a_listener_is_inherited).per_family(),
     scenario!(structures_and_names).uses_kernel(),
+    scenario!(defaults_end_no_offload),
     scenario!(short_buffers),
     scenario!(tcp_info_tells_the_story),
 ];
@@ -38,6 +39,19 @@ const INTEGERS: &[(&str, c_int, c_int, &[c_int])] = options! {
     SOL_TCP TCP_SYNCNT [0, 128, 3];
     SOL_TCP TCP_USER_TIMEOUT [-1, 90_000];
     SOL_TCP TCP_NOTSENT_LOWAT [-1, 20_000];
+    SOL_TCP TCP_INQ [0, 2, 1];
+    SOL_TCP TCP_THIN_LINEAR_TIMEOUTS [0, 2, 1];
+    SOL_TCP TCP_THIN_DUPACK [0, 2, 1];
+    SOL_TCP TCP_LINGER2 [-5, 0, 9000, 17];
+    SOL_SOCKET SO_ZEROCOPY [0, 2, 1];
+    SOL_SOCKET SO_NO_CHECK [0, 1];
+    SOL_SOCKET SO_RXQ_OVFL [0, 1];
+    SOL_IP IP_MTU_DISCOVER [6, 0, 5, 2];
+    SOL_IP IP_RECVERR [0, 3];
+    SOL_IP IP_RECVORIGDSTADDR [0, 1];
+    SOL_IP IP_MULTICAST_LOOP [1, 0];
+    SOL_IPV6 IPV6_MTU_DISCOVER [6, 0, 5, 2];
+    SOL_IPV6 IPV6_RECVERR [0, 3];
     SOL_IP IP_TOS [0xff, 0x10];
     SOL_IP IP_TTL [0, 256, -1, 33];
     SOL_IPV6 IPV6_TCLASS [256, -1, 0x20];
@@ -101,6 +115,51 @@ fn defaults(net: Net) {
         ours.set(SOL_TCP, TCP_FASTOPEN, 5),
         ours.set(SOL_TCP, TCP_FASTOPEN_CONNECT, 1)
     );
+}
+
+/// Sets each plain option of each level to what a new socket has.
+fn defaults_end_no_offload(net: Net) {
+    // These read back as something else than they set, or are answered from the connection.
+    let left_out = [
+        (SOL_SOCKET, SO_SNDBUF),
+        (SOL_SOCKET, SO_RCVBUF),
+        (SOL_SOCKET, SO_BUF_LOCK),
+        (SOL_TCP, TCP_CONGESTION),
+        (SOL_TCP, TCP_ULP),
+        (SOL_IPV6, IPV6_ADDRFORM),
+    ];
+    let new = net.peer_socket();
+    let set_defaults = |ours: &Socket| {
+        let mut accepted = Vec::new();
+        for level in [SOL_SOCKET, SOL_TCP, SOL_IP, SOL_IPV6] {
+            // Netfilter's options start at 64 on the levels of IP.
+            let last = if level == SOL_IP { 63 } else { 79 };
+            let is_netfilter = |name| level == SOL_IPV6 && matches!(name, 64 | 65 | 68 | 69);
+            for name in (1..=last).filter(|&it| !left_out.contains(&(level, it))) {
+                let (mut value, mut len) = ([0_u8; 32], 32 as socklen_t);
+                let (to, room) = (value.as_mut_ptr(), &raw mut len);
+                if !is_netfilter(name)
+                    && call!(getsockopt(new.fd, level, name, to, room)).count() == Some(0)
+                    && (4..=8).contains(&len)
+                    && call!(setsockopt(ours.fd, level, name, to, len)).count() == Some(0)
+                {
+                    accepted.push((level, name));
+                }
+            }
+        }
+        assert!(accepted.contains(&(SOL_SOCKET, SO_MAX_PACING_RATE)));
+        see!(accepted);
+        see!(
+            ours.set(SOL_SOCKET, SO_MAX_PACING_RATE, -1),
+            ours.set(SOL_SOCKET, SO_BUF_LOCK, 0),
+            ours.set(SOL_IPV6, IPV6_MTU, 0),
+            ours.set_value(SOL_SOCKET, SO_BINDTODEVICE, [0_u8; 0])
+        );
+    };
+    let (ours, peer) = net.connection_with(set_defaults);
+    set_defaults(&ours);
+    ours.assert_offloaded();
+    see!(ours.write(b"abc"), peer.read(9));
 }
 
 fn values_set_on_a_connection(net: Net) {

@@ -15,6 +15,7 @@ mod keeper;
 mod limits;
 mod listeners;
 mod nginx_reload;
+mod options;
 mod pass_through;
 mod prewarming;
 mod runtimes;

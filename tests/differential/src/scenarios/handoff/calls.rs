@@ -39,7 +39,7 @@ pub const SCENARIOS: &[Scenario] = &[
 
 /// Sets an option that only the kernel implements, and that changes nothing visible.
 pub fn demote(ours: &Socket) {
-    ours.set(SOL_TCP, TCP_THIN_LINEAR_TIMEOUTS, 1).must();
+    ours.set(SOL_IP, IP_MINTTL, 1).must();
 }
 
 /// Replaces each socket with a copy that has been through a Unix socket.
@@ -222,7 +222,7 @@ fn an_unsupported_option_set_beforehand(net: Net) {
     let _peer = net.dial(&listener);
     for ours in [ours, Socket::from(listener.accept())] {
         ours.assert_in_kernel();
-        see!(ours.get(SOL_TCP, TCP_THIN_LINEAR_TIMEOUTS));
+        see!(ours.get(SOL_IP, IP_MINTTL));
     }
 }
 

@@ -231,15 +231,7 @@ fn calls_that_hand_off_are_shallow(net: Net) {
         see!(ours.read(99));
     };
     let on = 1;
-    hands_off(&|fd| {
-        _ = shallow!(setsockopt(
-            fd,
-            SOL_TCP,
-            TCP_THIN_LINEAR_TIMEOUTS,
-            &raw const on,
-            4
-        ))
-    });
+    hands_off(&|fd| _ = shallow!(setsockopt(fd, SOL_IP, IP_MINTTL, &raw const on, 4)));
     hands_off(&|fd| {
         let stream = shallow!(fdopen(call!(dup(fd)).must(), c"r".as_ptr()));
         shallow!(fclose(stream));

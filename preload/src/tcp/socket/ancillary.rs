@@ -1,0 +1,50 @@
+//! What `recvmsg` reports beside the bytes.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rustix::io::{Result, ioctl_fionread};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{Connected, TcpSocket};
+use crate::sys::kernel;
+use crate::transport::{Ancillary, Timestamps};
+
+pub fn gather(socket: &TcpSocket) -> Ancillary {
+    let Ok(mut connected) = socket.connected() else {
+        return Ancillary {
+            arrival: None,
+            unread: socket.file.with_fd(unread_in_kernel).ok().flatten(),
+        };
+    };
+    let options = connected.attributes().options();
+    let (timestamps, reports_unread) = (options.timestamps, options.reports_unread);
+    let (stack, id) = (&connected.locked.stack, connected.id);
+    // The peer's FIN counts as a byte, so that the program reads on until it finds the end.
+    let unread = || stack.queued(id).unread as c_int + c_int::from(stack.has_peer_fin(id));
+    Ancillary {
+        unread: reports_unread.then(unread),
+        arrival: arrival(&mut connected, timestamps),
+    }
+}
+
+fn arrival(connected: &mut Connected, wanted: Timestamps) -> Option<(Timestamps, Duration)> {
+    if wanted == Timestamps::default() {
+        return None;
+    }
+    let (state, port) = connected.locked.parts();
+    let age = (port.now).saturating_duration_since(state.stack.last_arrival(connected.id));
+    let now = Duration::try_from(clock_gettime(ClockId::Realtime)).ok()?;
+    Some((wanted, now.saturating_sub(age)))
+}
+
+/// For a call that the library has finished on the kernel's socket.
+fn unread_in_kernel(fd: RawFd) -> Result<Option<c_int>> {
+    if kernel::get_int_option(fd, libc::IPPROTO_TCP, libc::TCP_INQ)? == 0 {
+        return Ok(None);
+    }
+    let has_ended = kernel::is_ready(fd, libc::POLLRDHUP);
+    let unread = ioctl_fionread(kernel::borrow(fd))? as c_int;
+    Ok(Some(unread + c_int::from(has_ended)))
+}

@@ -1,0 +1,78 @@
+//! `WARMWIRE_TCP_NODELAY`, and what an operator is told of an option that ends offload.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+
+use socket2::SockRef;
+use warmwire_e2e::{End, PORT, Stage, traffic};
+use warmwire_harness::{Backend, Process, run};
+
+use crate::program_source;
+
+fn program(stage: &Stage, end: &End, role: &str) -> Command {
+    let mut python = end.program("python3");
+    python.arg(program_source("options.py"));
+    python.args([role, &stage.ip(), &PORT.to_string()]);
+    python
+}
+
+/// Answers each header and body, on two connections. It delays its acknowledgements, as a server
+/// does between a request and its answer.
+fn answer(mut next: impl FnMut() -> TcpStream) {
+    // The program makes two series of ten rounds on the first, and one on the second.
+    for rounds in [20, 10] {
+        let (mut stream, mut request) = (next(), [0; 8]);
+        SockRef::from(&stream).set_tcp_quickack(false).unwrap();
+        for _ in 0..rounds {
+            stream.read_exact(&mut request).unwrap();
+            stream.write_all(b"ok").unwrap();
+        }
+    }
+}
+
+fn assert_nagle_is_off(report: &str) {
+    let expected = "new reads 1 holds False\n\
+                    handed off reads 1 holds False\n\
+                    switched off reads 0 holds True\n";
+    assert!(report.ends_with(expected), "{report}");
+}
+
+#[test]
+fn the_setting_switches_nagle_off_for_a_client() {
+    let stage = Stage::client_on(Backend::Packet);
+    let listener = stage.listen();
+    let report = |variable| {
+        let client = Process::spawn(program(&stage, &stage.client, "call").env(variable, "1"));
+        answer(|| traffic::bounded(listener.accept().unwrap().0));
+        client.wait().success().stdout
+    };
+    assert_nagle_is_off(&report("WARMWIRE_TCP_NODELAY"));
+    assert_nagle_is_off(&report("VMA_TCP_NODELAY"));
+    let without = report("NO_SUCH_SETTING");
+    assert!(without.starts_with("new reads 0 holds True"), "{without}");
+    stage.client.assert_began_offloaded();
+}
+
+#[test]
+fn the_setting_switches_nagle_off_for_accepted_connections() {
+    let stage = Stage::server_on(Backend::Packet);
+    let mut server = program(&stage, &stage.server, "serve");
+    let mut server = Process::spawn(server.env("WARMWIRE_TCP_NODELAY", "1"));
+    server.wait_for_output("listening");
+    answer(|| stage.connect());
+    assert_nagle_is_off(&server.wait().success().stdout);
+    stage.server.assert_began_offloaded();
+}
+
+#[test]
+fn the_reason_names_the_option_or_flag() {
+    let stage = Stage::client_on(Backend::Packet);
+    let _listener = stage.listen();
+    let mut client = program(&stage, &stage.client, "unsupported");
+    let log = run(client.env("WARMWIRE_LOG", "debug")).success().stderr;
+    for name in ["(SO_MARK)", "(TCP_SAVE_SYN)", "(MSG_ZEROCOPY)"] {
+        assert!(log.contains(name), "no {name} in {log}");
+    }
+    assert!(!log.contains("SO_ZEROCOPY"), "{log}");
+}
