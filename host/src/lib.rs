@@ -1,4 +1,4 @@
-//! What the kernel knows and owns: routes, neighbours, ports, hand-off and the keeper.
+//! What the kernel knows and owns: routes, neighbours, ports, hand-off, take-over and the keeper.
 
 pub mod diag;
 mod forward;
@@ -12,3 +12,4 @@ pub mod settings;
 mod sockopt;
 pub mod stats;
 pub mod sysctl;
+pub mod takeover;

@@ -5,7 +5,7 @@
 //! given `ECONNREFUSED`, `ECONNRESET` and `EPIPE`; any other becomes `ECONNRESET`.
 
 mod error;
-mod repair;
+pub(crate) mod repair;
 mod replay;
 mod synchronized;
 

@@ -48,6 +48,19 @@ pub struct Window {
     pub receive_start: u32,
 }
 
+impl Window {
+    pub fn from_bytes(bytes: [u8; size_of::<Window>()]) -> Self {
+        let word = |index: usize| u32::from_ne_bytes(bytes.as_chunks().0[index]);
+        Self {
+            send_wl1: word(0),
+            send: word(1),
+            max_send: word(2),
+            receive: word(3),
+            receive_start: word(4),
+        }
+    }
+}
+
 /// One of a socket's two buffers.
 #[derive(Clone, Copy)]
 pub struct Buffer {

@@ -14,6 +14,7 @@ use warmwire_stack::Snapshot;
 
 use super::silence::Item;
 use crate::handoff::Placement;
+use crate::takeover;
 
 /// The one message that the door takes. With it come the far ends of a session's two lines.
 ///
@@ -81,6 +82,10 @@ pub enum Request<'a> {
     Addresses(Cow<'a, [IpAddr]>, u32),
     /// Comes with a verbs device's command descriptor.
     DeviceRule(DeviceRule),
+    /// Comes with the socket.
+    Repair(takeover::Mode),
+    /// Whether a session that ends without a word has left in good order.
+    MayVanish(bool),
 }
 
 /// A request on the second line. A large block takes a while, and must not hold up the first.

@@ -22,6 +22,7 @@ use crate::forward::Forwarder;
 use crate::handoff::{self, Placement, RestoreError, Step};
 use crate::icmp;
 use crate::network::Filtering;
+use crate::takeover::Mode;
 
 /// A process's line to the keeper. All that it made ends with it. A forked child must leak it.
 ///
@@ -192,6 +193,23 @@ impl Session {
         self.main
             .call(&request, &[socket])
             .map_or(Err(RestoreError::NoKeeper), |(outcome, _)| outcome)
+    }
+
+    /// Switches a socket's repair mode, in the keeper if this process lacks the capabilities.
+    pub(crate) fn switch_repair(&self, socket: BorrowedFd<'_>, mode: Mode) -> Result<(), Errno> {
+        match mode.apply(socket) {
+            Err(Errno::PERM | Errno::ACCESS) if self.privileges.net_admin => {
+                let outcome = self.main.call::<()>(&Request::Repair(mode), &[socket]);
+                (outcome.map(drop)).map_err(|it| Errno::from_io_error(&it).unwrap_or(Errno::PERM))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Says whether the session may end without [`leave`](Self::leave), as in an `exec` that might
+    /// yet fail. The keeper then resets no peer.
+    pub fn may_vanish(&self, may: bool) {
+        let _ = self.main.call::<()>(&Request::MayVanish(may), &[]);
     }
 
     /// Gives a packet that arrived on `interface` to this host's TCP, without asking the keeper.

@@ -91,6 +91,12 @@ struct Waiting<'a, O> {
     blocked: Option<Blocked>,
 }
 
+impl<O> Waiting<'_, O> {
+    fn is_on_kernel(&self) -> bool {
+        self.blocked.is_none_or(|it| it.sources.is_empty())
+    }
+}
+
 impl<O: Operation> Condition for Waiting<'_, O> {
     type Found = End;
 
@@ -127,11 +133,11 @@ impl<O: Operation> Condition for Waiting<'_, O> {
     }
 
     fn has_kernel_part(&self) -> bool {
-        self.blocked.is_none_or(|it| it.overflow.is_some())
+        self.is_on_kernel() || self.blocked.is_some_and(|it| it.overflow.is_some())
     }
 
     fn recheck(&self) -> Option<Duration> {
-        (self.blocked.is_none() && self.operation.must_poll()).then_some(POLL_PERIOD)
+        (self.is_on_kernel() && self.operation.must_poll()).then_some(POLL_PERIOD)
     }
 
     fn keep_warm(&self) {

@@ -163,6 +163,12 @@ impl Accepting {
                 totals::offloaded();
                 install(process, socket, made_with, self.flags)
             }
+            NewSocket::Candidate(socket, reason) => {
+                totals::left_to_kernel(reason);
+                let fd = install(process, socket, made_with, self.flags);
+                reason.log(format_args!("socket {fd}"));
+                fd
+            }
             NewSocket::Kernel(socket, reason) => {
                 totals::left_to_kernel(reason);
                 if made_with != self.flags {
@@ -214,6 +220,6 @@ pub fn warm_peer(peer: SocketAddr) -> Outcome<usize> {
 
 /// `warmwire_v1_is_offloaded`.
 pub fn is_offloaded(fd: RawFd) -> bool {
-    let is_offloaded = |open: &Open| matches!(open, Open::Socket(socket) if socket.is_offloaded());
+    let is_offloaded = |open: &Open| open.own_socket().is_some_and(Socket::is_offloaded);
     own_process().and_then(|process| process.table.inspect(fd, is_offloaded)) == Some(true)
 }

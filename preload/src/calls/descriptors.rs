@@ -165,20 +165,22 @@ pub fn make_inheritable(fd: RawFd) -> Outcome<usize> {
 /// Changes the file status flags by the program's own call, `change`.
 pub fn change_flags(fd: RawFd, change: impl FnOnce(RawFd) -> Result<usize>) -> Outcome<usize> {
     let (process, open) = hold(fd)?;
-    let file = open.file();
+    // An ancestor that carried it would not know of the change.
+    let (file, socket) = (open.file(), open.socket(process));
+    let was_nonblocking = file.is_nonblocking();
     let (result, flags) = file.with_fd(|fd| {
         let result = change(fd)?;
         let flags = rustix::fs::fcntl_getfl(kernel::borrow(fd))?;
         file.set_nonblocking(flags.contains(OFlags::NONBLOCK));
         Ok((result, flags))
     })?;
-    match &open {
-        Open::Socket(socket) if !(OFlags::NONBLOCK | OFlags::RDWR).contains(flags) => {
-            socket.note_altered()
+    if let Some(socket) = socket {
+        if !(OFlags::NONBLOCK | OFlags::RDWR).contains(flags) {
+            socket.note_altered();
         }
-        // The ancestor would not know of the change.
-        Open::Inherited(_) => _ = open.hand_off(process, Reason::Fork),
-        _ => {}
+        if flags.contains(OFlags::NONBLOCK) != was_nonblocking {
+            socket.note_flags_changed();
+        }
     }
     if flags.bits() & libc::O_ASYNC as u32 != 0 {
         open.hand_off(process, Reason::Call);

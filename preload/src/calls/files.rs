@@ -13,7 +13,7 @@ use rustix::io::{Errno, ReadWriteFlags, preadv2, pwritev2};
 use super::blocking::{self, Operation};
 use super::transfer::raise_sigpipe;
 use super::{Held, with_socket};
-use crate::descriptors::{ENTRIES, Entry, Reason};
+use crate::descriptors::{ENTRIES, Reason};
 use crate::readiness::{self, Condition, KernelFds, SourceSet, Timeout};
 use crate::sys::kernel::{self, borrow};
 use crate::sys::outcome::{Outcome, Stop};
@@ -57,9 +57,8 @@ impl Other {
 fn leave_to_kernel(from: RawFd, to: RawFd) -> Outcome<usize> {
     for fd in [from, to] {
         // A socket that is not connected has a placeholder which gives the right error.
-        let _ = with_socket(fd, |held| match held.socket.file().entry() {
-            Entry::Connected(_) => Ok(held.socket.hand_off(Reason::Call)),
-            _ => Ok(true),
+        let _ = with_socket(fd, |Held { socket, .. }| {
+            Ok(socket.is_unconnected() || socket.is_listener() || socket.hand_off(Reason::Call))
         });
     }
     Err(Stop::Kernel)
@@ -117,7 +116,7 @@ fn send_range(held: Held, file: Other, start: u64, count: usize) -> Outcome<(usi
         sent += taken;
         let is_over = read == 0 || taken < read || sent == count;
         thread::current().allow_pause();
-        let may_have_waited = may_wait && (read > room || sent > taken);
+        let may_have_waited = may_wait && (read > room || room == usize::MAX || sent > taken);
         let is_same_file = (is_over && !may_have_waited) || file.check().is_ok();
         if is_over || !is_same_file {
             return Ok((sent, is_same_file));

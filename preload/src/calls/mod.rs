@@ -11,7 +11,7 @@ pub mod transfer;
 
 use std::os::fd::RawFd;
 
-use crate::descriptors::{Description, ENTRIES, Reason};
+use crate::descriptors::{Description, ENTRIES};
 use crate::engine::{Open, Process, spawn};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::thread;
@@ -46,16 +46,9 @@ fn hold(fd: RawFd) -> Outcome<(&'static Process, Open)> {
 pub fn with_socket<T>(fd: RawFd, mut action: impl FnMut(Held) -> Outcome<T>) -> Outcome<T> {
     loop {
         let (process, open) = hold(fd)?;
-        let outcome = match &open {
-            Open::Socket(socket) => action(Held {
-                process,
-                socket: &**socket,
-            }),
-            Open::Inherited(_) => {
-                open.hand_off(process, Reason::Fork);
-                Err(Stop::Kernel)
-            }
-            Open::Epoll(_) => Err(Stop::Kernel),
+        let outcome = match open.socket(process) {
+            Some(socket) => action(Held { process, socket }),
+            None => Err(Stop::Kernel),
         };
         // The real call must not land on the placeholder of a socket that has taken the number.
         let is_replaced = || ENTRIES.is_claimed(fd) && !open.file().has_number(fd);

@@ -11,13 +11,13 @@ use smallvec::SmallVec;
 
 use super::transfer::shortcut;
 use super::{hold, own_process};
-use crate::descriptors::{ENTRIES, Entry, Reason};
+use crate::descriptors::{ENTRIES, Entry};
 use crate::engine::{Open, Process};
 use crate::readiness::{Condition, KernelFds, READABLE, SourceSet, multiplex};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::signals::WaitMask;
 use crate::sys::{kernel, thread};
-use crate::transport::Polled;
+use crate::transport::{Polled, TAKE_OVERS};
 
 /// Reported whether the program asks for them or not.
 const ALWAYS: i16 = libc::POLLERR | libc::POLLHUP;
@@ -41,9 +41,7 @@ pub fn require_ours(fds: impl Iterator<Item = RawFd>) -> Outcome<()> {
     let is_ours = |fd| {
         (own_process().is_some() && shortcut(fd).is_some())
             || hold(fd).is_ok_and(|(process, open)| match open {
-                Open::Socket(socket) => {
-                    socket.is_listener() || matches!(socket.file().entry(), Entry::Connected(_))
-                }
+                Open::Socket(socket) => !socket.is_unconnected(),
                 Open::Inherited(_) => true,
                 Open::Epoll(epoll) => {
                     epoll.claim();
@@ -99,21 +97,19 @@ impl AnyReady<'_> {
 
     fn examine_ours(&mut self, fd: RawFd, events: i16) -> Option<Polled> {
         let process = self.process;
-        match process.table.hold(fd)? {
-            Open::Socket(socket) => {
-                if socket.is_listener() && events as u32 & READABLE != 0 {
-                    // A forked child may be using the listener for the first time.
-                    process.warm();
-                }
-                return socket.poll(events as u32).ok();
+        let open = process.table.hold(fd)?;
+        if let Some(socket) = open.socket(process) {
+            if socket.is_listener() && events as u32 & READABLE != 0 {
+                // A forked child may be using the listener for the first time.
+                process.warm();
             }
-            open @ Open::Inherited(_) => _ = open.hand_off(process, Reason::Fork),
-            Open::Epoll(epoll) => {
-                epoll.claim();
-                self.has_sets = true;
-                self.sources |= epoll.set.expose(&process.sources);
-                self.sources |= process.sets.expose_inner(&process.sources);
-            }
+            return socket.poll(events as u32).ok();
+        }
+        if let Open::Epoll(epoll) = open {
+            epoll.claim();
+            self.has_sets = true;
+            self.sources |= epoll.set.expose(&process.sources);
+            self.sources |= process.sets.expose_inner(&process.sources);
         }
         None
     }
@@ -123,6 +119,7 @@ impl Condition for AnyReady<'_> {
     type Found = usize;
 
     fn check(&mut self, thorough: bool) -> Outcome<Option<usize>> {
+        let take_overs = TAKE_OVERS.count();
         self.kernel.clear();
         self.origins.clear();
         let mut polled = SourceSet::default();
@@ -139,6 +136,9 @@ impl Condition for AnyReady<'_> {
             && !self.kernel.is_empty()
             && kernel::poll(&mut self.kernel, Some(Duration::ZERO))? > 0
         {
+            if TAKE_OVERS.count() != take_overs {
+                return self.check(thorough);
+            }
             for (asked, &index) in self.kernel.iter().zip(&self.origins) {
                 match ENTRIES.get(asked.fd) {
                     // It has become a connection meanwhile, and its placeholder reports a hang-up.

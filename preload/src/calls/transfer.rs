@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::blocking::{self, Operation};
 use super::{Held, own_process, with_socket};
-use crate::descriptors::{ENTRIES, Entry, Shortcut};
+use crate::descriptors::{ENTRIES, Entry, Reason, Shortcut};
 use crate::engine::Process;
 use crate::sys::outcome::{Attempt, Outcome, Stop};
 use crate::transport::{Blocked, Receiving, Sending, Transport};
@@ -76,6 +76,7 @@ impl Held<'_> {
             sent: 0,
         };
         let outcome = blocking::run(self, &mut request, flags & MSG_DONTWAIT == 0, has_begun);
+        self.warm_if_busy();
         conclude(outcome, request.sent).map_err(|stop| raise_sigpipe(stop, flags))
     }
 
@@ -113,7 +114,18 @@ impl Held<'_> {
             received: 0,
         };
         let outcome = blocking::run(self, &mut request, flags & MSG_DONTWAIT == 0, false);
+        self.warm_if_busy();
         conclude(outcome, request.received)
+    }
+
+    /// A process that was given its connections has had no other cause to open rings.
+    fn warm_if_busy(self) {
+        if self.process.engine().is_none()
+            && self.socket.wants_lane()
+            && !self.process.warm_in_background()
+        {
+            self.socket.hand_off(Reason::NoOffload);
+        }
     }
 }
 

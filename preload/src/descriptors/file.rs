@@ -130,6 +130,10 @@ impl File {
         self.numbers.lock().list.contains(&fd)
     }
 
+    pub fn is_lowest_number(&self, fd: RawFd) -> bool {
+        self.numbers.lock().list.iter().min() == Some(&fd)
+    }
+
     /// Whether the program can still name it.
     pub fn has_numbers(&self) -> bool {
         !self.numbers.lock().list.is_empty()

@@ -193,7 +193,7 @@ impl<T: Description> Table<T> {
         for (fd, _) in ENTRIES.iter().filter(|(_, entry)| entry.is_claimed()) {
             parent.inspect(fd, |old| {
                 let numbers = old.file().numbers();
-                if numbers.iter().min() != Some(&fd) {
+                if !old.file().is_lowest_number(fd) {
                     return;
                 }
                 match inherit(old) {

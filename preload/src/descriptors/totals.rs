@@ -44,7 +44,6 @@ pub fn handed_off(reason: Reason) {
 }
 
 /// A connection has come to a lane from the kernel, which had it for `reason`.
-#[allow(dead_code, reason = "nothing is taken over yet")]
 pub fn taken_over(reason: Reason) {
     count(Outcome::TakenOver, reason);
 }

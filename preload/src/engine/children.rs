@@ -14,6 +14,7 @@ use crate::readiness::Watches;
 use crate::sys::channel;
 use crate::sys::kernel::{self, Descriptor};
 use crate::sys::sync::Mutex;
+use crate::transport::Event;
 
 #[derive(Default)]
 pub(super) struct Children {
@@ -89,8 +90,9 @@ impl Children {
             }
             true
         });
-        self.note_newest(&list);
+        let newest = self.note_newest(&list);
         drop(list);
+        process.tell(Event::NewestChild(newest));
         for (fork, subject, reply) in requests {
             // Closing the reply channel says "done"; a byte says "failed".
             if let (false, Some(reply)) = (grant(process, fork, subject), reply.first()) {

@@ -2,7 +2,7 @@
 //! made. A fork only marks connections as shared; it hands off none.
 
 use std::cell::RefCell;
-use std::os::fd::OwnedFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::time::Duration;
 
 use super::ancestors::{Claim, Subject};
@@ -12,7 +12,7 @@ use crate::descriptors::{Description, ENTRIES, Entry, Reason, totals};
 use crate::readiness::EpollSet;
 use crate::sys::sync::Arc;
 use crate::sys::{log, thread};
-use crate::transport::{Event, Inheritance};
+use crate::transport::{Event, Inheritance, Socket};
 
 /// How long other threads wait for the program's own fork handlers, which may be waiting for them.
 const OTHER_HANDLERS: Duration = Duration::from_millis(50);
@@ -49,16 +49,29 @@ fn share_with_child(process: &'static Process) -> Option<OwnedFd> {
     process.tell(Event::Forking);
     process.sets.note_fork();
     let fork = process.placeholders.note_fork();
-    let engine = process.engine()?;
-    ENTRIES
-        .iter()
-        .find(|(_, it)| matches!(it, Entry::Connected(_)))?;
+    let connections = for_each_socket(process, |open| match open {
+        Open::Inherited(inherited) => inherited.socket.before_fork(),
+        _ => open.own_socket().is_some_and(Socket::before_fork),
+    });
+    let engine = process.engine().filter(|_| connections > 0)?;
     let expect = || process.children.expect(engine.host, fork).ok();
     let channel = process.ancestors.has_room().then(expect).flatten();
     if channel.is_none() {
-        process.hand_off_connections(Reason::Fork);
+        for_each_socket(process, |open| {
+            let socket = open.own_socket().filter(|socket| !socket.is_listener());
+            socket.is_some_and(|socket| socket.hand_off(Reason::Clone))
+        });
     }
     channel
+}
+
+/// Visits each once, however many numbers it has. Counts those for which `visit` gave true.
+fn for_each_socket(process: &Process, visit: impl Fn(&Open) -> bool) -> usize {
+    let is_counted = |&(fd, entry): &(RawFd, Entry)| {
+        let visit_first = |open: &Open| open.file().is_lowest_number(fd) && visit(open);
+        entry.is_claimed() && process.table.inspect(fd, visit_first) == Some(true)
+    };
+    ENTRIES.iter().filter(is_counted).count()
 }
 
 impl Forking {
@@ -115,11 +128,10 @@ fn inherit_descriptors(
     };
     let claim = |subject| Claim { ancestor, subject };
     child.table.inherit_from(&parent.table, |open| {
-        let claim = match (open, open.file().entry()) {
-            (Open::Socket(_), Entry::Connected(shortcut)) => claim(Subject::Connection(shortcut)),
-            (Open::Socket(socket), _) => return socket.inherit(&mut inheritance).map(Open::Socket),
-            (Open::Inherited(inherited), _) => inherited.claim,
-            (Open::Epoll(old), _) => {
+        let (socket, pending) = match open {
+            Open::Socket(socket) => (socket, None),
+            Open::Inherited(inherited) => (&inherited.socket, inherited.pending_claim()),
+            Open::Epoll(old) => {
                 let claim = match old.set.sources().is_empty() {
                     true => old.claim.filter(|_| !old.is_claimed()),
                     false => Some(claim(Subject::Set(old.set.key))),
@@ -131,8 +143,15 @@ fn inherit_descriptors(
                 )));
             }
         };
-        let file = Arc::new(open.file().inherit());
-        Some(Open::Inherited(Arc::new(Inherited { file, claim })))
+        let claim = match socket.file().entry() {
+            Entry::Connected(shortcut) => Some(claim(Subject::Connection(shortcut))),
+            _ => pending,
+        };
+        let socket = socket.inherit(&mut inheritance)?;
+        Some(match claim {
+            Some(claim) => Open::Inherited(Inherited::new(socket, claim)),
+            None => Open::Socket(socket),
+        })
     });
     descriptors
 }

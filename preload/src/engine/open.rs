@@ -25,10 +25,40 @@ pub struct Epoll {
     is_claimed: AtomicBool,
 }
 
-/// A connection that an ancestor carries.
+/// A connection that an ancestor carried when it forked.
 pub struct Inherited {
-    pub(super) file: Arc<File>,
-    pub(super) claim: Claim,
+    /// Not to be used until the ancestor has handed the connection off.
+    pub(super) socket: Arc<dyn Socket>,
+    claim: Claim,
+    is_claimed: AtomicBool,
+}
+
+impl Inherited {
+    pub(super) fn new(socket: Arc<dyn Socket>, claim: Claim) -> Arc<Self> {
+        let is_claimed = AtomicBool::new(false);
+        Arc::new(Self {
+            socket,
+            claim,
+            is_claimed,
+        })
+    }
+
+    /// What has yet to be asked of the ancestor.
+    pub(super) fn pending_claim(&self) -> Option<Claim> {
+        (!self.is_claimed.load(Acquire)).then_some(self.claim)
+    }
+
+    #[cold]
+    fn claim_now(&self, process: &Process) {
+        if let Err(why) = process.ancestors.ask(self.claim) {
+            let fd = self.socket.file().fd_to_poll();
+            tracing::error!(
+                "descriptor {fd} is a connection that the parent process offloaded, and cannot be used here: {why}"
+            );
+            self.socket.hand_off(Reason::Clone);
+        }
+        self.is_claimed.store(true, Release);
+    }
 }
 
 impl Description for Open {
@@ -36,7 +66,7 @@ impl Description for Open {
         match self {
             Open::Socket(socket) => socket.file(),
             Open::Epoll(epoll) => &epoll.set.file,
-            Open::Inherited(inherited) => &inherited.file,
+            Open::Inherited(inherited) => inherited.socket.file(),
         }
     }
 
@@ -50,22 +80,30 @@ impl Description for Open {
 }
 
 impl Open {
+    /// The socket, once any ancestor that carries it has handed it off.
+    #[inline]
+    pub fn socket(&self, process: &Process) -> Option<&dyn Socket> {
+        if let Open::Inherited(inherited) = self
+            && inherited.pending_claim().is_some()
+        {
+            inherited.claim_now(process);
+        }
+        self.own_socket()
+    }
+
+    /// The socket, unless an ancestor may still carry it.
+    #[inline]
+    pub fn own_socket(&self) -> Option<&dyn Socket> {
+        match self {
+            Open::Socket(socket) => Some(&**socket),
+            Open::Inherited(it) if it.pending_claim().is_none() => Some(&*it.socket),
+            Open::Inherited(_) | Open::Epoll(_) => None,
+        }
+    }
+
     /// Makes the kernel carry it. False if a connection could not be handed off.
     pub fn hand_off(&self, process: &Process, reason: Reason) -> bool {
-        match self {
-            Open::Socket(socket) => return socket.hand_off(reason),
-            Open::Inherited(inherited) if inherited.file.entry().is_claimed() => {
-                if let Err(why) = process.ancestors.ask(inherited.claim) {
-                    let fd = inherited.file.fd_to_poll();
-                    tracing::error!(
-                        "descriptor {fd} is a connection that the parent process offloaded, and cannot be used here: {why}"
-                    );
-                }
-                inherited.file.leave_to_kernel(Reason::Fork);
-            }
-            Open::Inherited(_) | Open::Epoll(_) => {}
-        }
-        true
+        (self.socket(process)).is_none_or(|socket| socket.hand_off(reason))
     }
 
     /// The program is closing its last number. A child that holds the connection keeps it open.

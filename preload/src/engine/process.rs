@@ -13,8 +13,10 @@ use warmwire_host::rules::Rules;
 
 use super::ancestors::Ancestors;
 use super::children::Children;
+use super::exec::Suspension;
+use super::late_warming::LateWarming;
 use super::{Engine, Open};
-use crate::descriptors::{Placeholders, Reason, Table};
+use crate::descriptors::{Placeholders, Table};
 use crate::lane::{Host, Lane};
 use crate::readiness::{EpollSets, Sources};
 use crate::sys::sync::Mutex;
@@ -31,6 +33,8 @@ pub struct Process {
     pub sources: Sources,
     pub(super) children: Children,
     pub(super) ancestors: Ancestors,
+    pub(super) late_warming: LateWarming,
+    pub(super) suspension: Mutex<Suspension>,
     /// Held while the process warms.
     pub(super) lineage: Mutex<Lineage>,
     pub(super) engine: OnceLock<&'static Engine>,
@@ -82,6 +86,8 @@ impl Process {
             sources: Sources::new(),
             children: Children::default(),
             ancestors,
+            late_warming: LateWarming::default(),
+            suspension: Mutex::default(),
             lineage: Mutex::new(lineage),
             engine: OnceLock::new(),
             is_forbidden: AtomicBool::new(is_forbidden),
@@ -146,13 +152,6 @@ impl Process {
     /// Whether any transport's use of a lane passes `test`.
     pub(super) fn any_usage(&self, lane: &Lane, test: impl Fn(Usage) -> bool) -> bool {
         (self.transports.iter()).any(|transport| test(transport.usage(lane)))
-    }
-
-    /// Hands off every connection that the program holds.
-    pub(super) fn hand_off_connections(&self, reason: Reason) {
-        for transport in self.transports {
-            transport.hand_off(reason, &|_, _| true);
-        }
     }
 
     /// Runs `action`, which moves our own descriptor `fd` to another number.

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Engine, Open, Process, spawn};
+use super::{Engine, Open, Process};
 use crate::descriptors::{ENTRIES, Entry, Reason};
 use crate::lane::Lane;
 use crate::sys::{self, kernel, signals, thread};
@@ -21,17 +21,18 @@ fn own_process() -> Option<&'static Process> {
     Process::current().filter(|process| process.is_self())
 }
 
+/// Hands off the sockets that are neither listeners nor on a lane.
 pub(super) fn hand_off_unconnected(process: &Process, reason: Reason) {
     for (fd, _) in ENTRIES.iter().filter(|(_, entry)| *entry == Entry::Open) {
-        process.table.inspect(fd, |open| match open {
-            Open::Socket(socket) if !socket.is_listener() => socket.hand_off(reason),
-            _ => true,
+        process.table.inspect(fd, |open| {
+            let socket = open.own_socket().filter(|socket| !socket.is_listener());
+            socket.map(|socket| socket.hand_off(reason))
         });
     }
 }
 
 /// Ends offloading in this process.
-fn retire(process: &'static Process, reason: Reason) {
+pub(super) fn retire(process: &'static Process, reason: Reason) {
     let was_open = process.forbid();
     // Lanes outlast an earlier retirement, or the keeper, if their connections could not leave.
     let engine = process.engine();
@@ -128,27 +129,12 @@ pub fn before_unseen_end(reason: Reason) {
     }
 }
 
-/// If the exec fails, the process goes on without offload.
-pub fn before_exec() {
-    let process = own_process();
-    if process.is_some() {
-        // The count is never taken back, since every later socket is the kernel's anyway.
-        thread::current().begin_spawn();
-    }
-    spawn::hand_off_inheritable();
-    match process {
-        Some(process) if process.engine().is_some() => retire(process, Reason::Exec),
-        Some(_) => thread::current().end_spawn(),
-        None => {}
-    }
-}
-
 /// Before a child is made that no fork handler sees, and that can ask us for nothing.
 pub fn before_bare_fork() {
     if let Some(process) = own_process() {
         process.placeholders.stop();
         for (fd, _) in ENTRIES.iter() {
-            (process.table).inspect(fd, |open| open.hand_off(process, Reason::Fork));
+            (process.table).inspect(fd, |open| open.hand_off(process, Reason::Clone));
         }
     }
 }
@@ -162,8 +148,9 @@ pub fn before_leaving(reason: Reason) {
     for (fd, _) in ENTRIES.iter() {
         match process.table.hold(fd) {
             Some(Open::Epoll(epoll)) => epoll.claim(),
-            Some(open @ Open::Inherited(_)) => _ = open.hand_off(process, reason),
-            _ => {}
+            Some(Open::Socket(socket)) if socket.is_listener() => {}
+            Some(open) => _ = open.hand_off(process, reason),
+            None => {}
         }
     }
     if !(ENTRIES.iter()).any(|(_, entry)| matches!(entry, Entry::Connected(_))) {

@@ -4,7 +4,6 @@ use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, Ordering::*};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -14,9 +13,10 @@ use super::{Engine, spawn};
 use crate::descriptors::Reason;
 use crate::lane::{IdlePoller, TICK, Topic};
 use crate::readiness::KernelFds;
+use crate::sys::helper::Helper;
 use crate::sys::settings::settings;
 use crate::sys::sync::{Arc, Mutex};
-use crate::sys::{self, Instant, call, heap, kernel, thread};
+use crate::sys::{self, Instant, heap, kernel, thread};
 use crate::transport::Event;
 
 const SWEEP: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ pub(super) struct Service {
     /// The main thread has called `pthread_exit`, so the process ends with its last thread.
     pub has_lost_main_thread: AtomicBool,
     pub requests: Mutex<Vec<Arc<spawn::Request>>>,
-    thread: Mutex<Option<JoinHandle<i32>>>,
+    thread: Mutex<Option<Helper>>,
     /// Set only by a holder of `thread`.
     repetition: Mutex<Option<Arc<Repetition>>>,
 }
@@ -58,17 +58,9 @@ impl Service {
             return Ok(());
         }
         self.should_stop.store(false, SeqCst);
-        let builder = std::thread::Builder::new().name("warmwire".into());
         let started = Arc::new(Barrier::new(2));
         let theirs = Arc::clone(&started);
-        let mask = kernel::block_signals();
-        // If the program's last thread ends first, its `atexit` handlers run on this stack.
-        let spawned = builder.stack_size(512 << 10).spawn(move || {
-            call::aside(|| self.run(engine, &theirs));
-            kernel::thread_id()
-        });
-        kernel::set_signal_mask(mask);
-        *thread = Some(spawned?);
+        *thread = Some(Helper::spawn(move || self.run(engine, &theirs))?);
         // Its first steps would otherwise compete with the program's first connect.
         started.wait();
         self.is_running.store(true, Release);
@@ -84,11 +76,7 @@ impl Service {
         self.is_running.store(false, Release);
         self.should_stop.store(true, SeqCst);
         engine.host.service.wake_now();
-        if let Ok(id) = handle.join() {
-            while kernel::signal_thread(id, 0) {
-                kernel::sleep(Duration::from_micros(20));
-            }
-        }
+        handle.join();
         true
     }
 

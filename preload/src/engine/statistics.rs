@@ -147,9 +147,11 @@ fn describe_sockets(process: &Process) -> Vec<Socket> {
             describe_kernel_socket(fd, Carrier::Kernel(reason.to_string().into()))
         }
         _ => process.table.inspect(fd, |open| match open {
-            Open::Socket(socket) => socket.describe(fd),
-            Open::Inherited(_) => describe_kernel_socket(fd, Carrier::Ancestor),
             Open::Epoll(_) => None,
+            _ => match open.own_socket() {
+                Some(socket) => socket.describe(fd),
+                None => describe_kernel_socket(fd, Carrier::Ancestor),
+            },
         })?,
     };
     ENTRIES.iter().filter_map(describe).collect()

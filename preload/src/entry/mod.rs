@@ -80,6 +80,7 @@ mod alias;
 mod api;
 mod closing;
 mod descriptor;
+mod exec;
 mod fork;
 mod io;
 mod memory;

@@ -1,13 +1,13 @@
-//! Exec, exit, and changes of privilege, limit or namespace.
+//! Exit, and changes of privilege, limit or namespace.
 
 use std::ffi::{c_int, c_long, c_ulong, c_void};
 
 use libc::{CLONE_FILES, CLONE_NEWNET, CLONE_NEWPID, CLONE_NEWTIME};
 
 use super::memory;
-use crate::descriptors::{ENTRIES, Reason};
+use crate::descriptors::Reason;
 use crate::engine::confinement::{self, PrivilegeChange};
-use crate::engine::{self, retire};
+use crate::engine::{self, Process, retire};
 use crate::sys::arch::syscall;
 use crate::sys::call::aside;
 use crate::sys::kernel;
@@ -16,7 +16,6 @@ use crate::sys::kernel;
 const OUT_OF_REACH: c_int = CLONE_NEWNET | CLONE_NEWPID | CLONE_NEWTIME | CLONE_FILES;
 
 preludes! {
-    execl, execle, execlp, execv, execve, execveat, execvp, execvpe, fexecve => |_| before_exec();
     _exit, _Exit, quick_exit => |_| before_exit();
     daemon => |_| if_warm(|| retire::before_unseen_end(Reason::Fork));
     pthread_exit, thrd_exit => |_| before_thread_exit();
@@ -24,14 +23,16 @@ preludes! {
 }
 
 fn if_warm(action: impl FnOnce()) {
+    finish_warming();
     if engine::has_warmed() {
         aside(action);
     }
 }
 
-pub(super) fn before_exec() {
-    if engine::has_warmed() || (ENTRIES.is_used() && engine::is_active()) {
-        aside(retire::before_exec);
+/// A thread that is warming the process has the privileges that it started with.
+fn finish_warming() {
+    if let Some(process) = Process::current().filter(|process| process.may_be_warming()) {
+        aside(|| process.finish_warming());
     }
 }
 
@@ -44,12 +45,14 @@ pub(super) fn before_thread_exit() {
 }
 
 pub(super) fn before_privilege_drop() {
+    finish_warming();
     if engine::is_active() && !engine::has_warmed() {
         aside(engine::before_privilege_drop);
     }
 }
 
 pub(super) fn before_leaving(reason: Reason) {
+    finish_warming();
     if engine::is_active() {
         aside(|| retire::before_leaving(reason));
     }
@@ -57,6 +60,7 @@ pub(super) fn before_leaving(reason: Reason) {
 
 /// Makes a call that must find the process without our thread.
 fn without_service_thread<T>(real: impl FnOnce() -> T) -> T {
+    finish_warming();
     let was_running = engine::has_warmed() && aside(retire::stop_service_thread) == Some(true);
     let result = real();
     if was_running {

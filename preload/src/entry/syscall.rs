@@ -6,8 +6,10 @@ use std::ffi::{c_int, c_long};
 
 use libc::*;
 
-use super::process::{before_exec, before_exit, before_leaving, before_thread_exit};
-use super::{closing, descriptor, fail, fork, io, is_claimed, memory, message, opening, process};
+use super::process::{before_exit, before_leaving, before_thread_exit};
+use super::{
+    closing, descriptor, exec, fail, fork, io, is_claimed, memory, message, opening, process,
+};
 use super::{socket, wait};
 use crate::descriptors::{ENTRIES, Reason};
 use crate::engine::Process;
@@ -38,6 +40,7 @@ unsafe fn dispatch(
     // SAFETY: each hook takes the system call's own arguments, and answers as `syscall()` does.
     Some(unsafe {
         match number {
+            SYS_execve | SYS_execveat => exec::replacing(real)?,
             SYS_read => to!(io::read: a, b, c),
             SYS_write => to!(io::write: a, b, c),
             SYS_readv => to!(io::readv: a, b, c),
@@ -141,7 +144,6 @@ unsafe fn dispatch(
 unsafe fn prepare(number: c_long, [a, b, c]: [usize; 3]) {
     let forks = |flags: usize| flags & CLONE_VM as usize == 0 && ENTRIES.is_used();
     match number {
-        SYS_execve | SYS_execveat => before_exec(),
         SYS_exit_group => before_exit(),
         SYS_exit => before_thread_exit(),
         // SAFETY: these are the calls' own arguments.

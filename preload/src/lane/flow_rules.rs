@@ -36,6 +36,23 @@ impl Lane {
         Ok(())
     }
 
+    /// The first half of [`add_rules`](Self::add_rules), for a flow that the kernel still carries.
+    pub fn steer_only(&self, rule: &Rule) -> io::Result<()> {
+        self.steering.lock().add(&[*rule]).map_err(io::Error::other)
+    }
+
+    /// The second half.
+    pub fn silence_only(&self, rule: &Rule) -> io::Result<()> {
+        self.host.keeper.silence(self.interface.index, &[*rule])
+    }
+
+    /// Undoes [`steer_only`](Self::steer_only).
+    pub fn unsteer_only(&self, rules: &[Rule]) {
+        if !rules.is_empty() {
+            self.steering.lock().remove(rules);
+        }
+    }
+
     /// The kernel is silenced even where the ring hides frames from it. A sibling may forward a
     /// flow's frames, and the rules of a device that dies are gone before its connections are.
     fn silences(&self) -> bool {

@@ -115,6 +115,15 @@ impl<P: Protocol> Attached<P> {
     pub fn lock_for_service(&self) -> Guard<'static, P> {
         Guard::for_service(self.lane, self.protocol)
     }
+
+    /// The protocol as a forked child finds it. Locking would touch the parent's ring.
+    ///
+    /// # Safety
+    /// The caller must be that child, and have one thread.
+    pub unsafe fn as_inherited(&self) -> &P {
+        // SAFETY: no thread held the lock during the fork, and the child never takes it.
+        unsafe { self.protocol.as_ref() }
+    }
 }
 
 /// The locked lane. It dereferences to the protocol.

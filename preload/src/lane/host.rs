@@ -102,6 +102,13 @@ impl Host {
         }
     }
 
+    /// Has the service thread act as if all might have changed.
+    pub fn review_everything(&self) {
+        let mut due = self.changes.lock();
+        (due.links, due.addresses, due.routes, due.firewall) = (true, true, true, true);
+        self.service.wake_soon();
+    }
+
     /// The changes that nobody has acted on yet.
     pub fn take_changes(&self) -> Changes {
         std::mem::take(&mut *self.changes.lock())

@@ -84,6 +84,11 @@ impl Lane {
         self.is_closed.store(true, Relaxed);
     }
 
+    /// For a lane that was closed, but still has its ring.
+    pub fn reopen(&self) {
+        self.is_closed.store(false, Relaxed);
+    }
+
     /// Has the service thread give the transports a turn on this lane.
     pub fn request_work(&self) {
         if !self.has_work.load(Relaxed) {

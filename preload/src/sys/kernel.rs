@@ -325,18 +325,17 @@ pub fn discard(fd: RawFd, len: usize, flags: c_int) -> Result<usize> {
     unsafe { syscall(libc::SYS_recvfrom, [fd as usize, 0, len, flags as usize]) }
 }
 
-/// The bytes that a socket has yet to get acknowledged.
-pub fn output_queue(fd: RawFd) -> Result<u32> {
-    let mut bytes = 0u32;
-    let request = libc::TIOCOUTQ as usize;
-    // SAFETY: this request writes one `int`.
-    unsafe {
-        syscall(
-            libc::SYS_ioctl,
-            [fd as usize, request, &raw mut bytes as usize],
-        )?
-    };
-    Ok(bytes)
+/// The `ioctl` for the bytes that a socket has yet to send.
+pub const SIOCOUTQNSD: libc::c_ulong = 0x894b;
+
+/// The answer to an `ioctl` about a socket's queues. `None` for any other request.
+pub fn queue_length(fd: RawFd, request: libc::c_ulong) -> Option<Result<c_int>> {
+    let mut bytes: c_int = 0;
+    let arguments = [fd as usize, request as usize, &raw mut bytes as usize];
+    matches!(request, libc::FIONREAD | libc::TIOCOUTQ | SIOCOUTQNSD)
+        // SAFETY: these requests write one `int`.
+        .then(|| unsafe { syscall(libc::SYS_ioctl, arguments) })
+        .map(|outcome| outcome.map(|_| bytes))
 }
 
 /// Sets, clears or tests this process's record lock on `len` bytes. Gives the kernel's lock type.

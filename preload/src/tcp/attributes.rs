@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::LazyLock;
 
 use super::options::SocketOptions;
+use super::take_over::Holders;
 use crate::descriptors::{File, Reuse};
 use crate::readiness::Watches;
 use crate::sys::kernel;
@@ -19,6 +20,10 @@ pub struct Attributes {
     /// `None` until an option is set.
     pub options: Option<Arc<SocketOptions>>,
     pub reuse: Reuse,
+    /// `None` unless another process has had a copy.
+    pub holders: Option<Box<Holders>>,
+    /// How many times the connection has been taken over.
+    pub take_overs: u8,
 }
 
 impl Attributes {
@@ -30,6 +35,8 @@ impl Attributes {
             watches: Watches::default(),
             options: None,
             reuse,
+            holders: None,
+            take_overs: 0,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use warmwire_host::network::Changes;
 
-use super::{Tcp, cache_warming, listener};
+use super::{Tcp, cache_warming, listener, take_over};
 use crate::descriptors::Reason;
 use crate::transport::Event;
 
@@ -10,10 +10,14 @@ pub fn handle(tcp: &Tcp, event: Event) {
     match event {
         Event::Started(host) => _ = tcp.host.set(host),
         Event::WarmCaches => cache_warming::run(tcp),
-        Event::Work(lane) => tcp.lane(lane.index).into_iter().for_each(|it| it.do_work()),
+        Event::Work(lane) => {
+            tcp.lane(lane.index).into_iter().for_each(|it| it.do_work());
+            take_over::run(tcp);
+        }
         Event::Tick => listener::pass_on_unaccepted(tcp),
         Event::Sweep => {
             tcp.lanes().for_each(|lane| lane.sweep());
+            take_over::run(tcp);
             let closed = tcp.all_lanes().filter(|lane| lane.is_closed());
             closed.for_each(|lane| lane.free_ports());
             // A killed worker cannot signal the others, so poll for its locks.
@@ -39,11 +43,20 @@ pub fn handle(tcp: &Tcp, event: Event) {
             // A failed ring may have refused the rules of the connections that had to stay.
             (tcp.lane(lane.index).into_iter()).for_each(|lane| lane.remove_flow_rules());
         }
-        Event::Forking => listener::note_fork(tcp),
+        Event::Forking => {
+            tcp.candidates.note_newest_child(u64::MAX);
+            listener::note_fork(tcp);
+        }
+        Event::NewestChild(fork) => tcp.candidates.note_newest_child(fork),
         Event::Evacuate(reason) => {
             for lane in tcp.all_lanes().filter(|lane| lane.host.can_hand_off()) {
                 lane.hand_off_flows(reason, |_| true);
             }
+        }
+        Event::Suspending => listener::step_aside(tcp),
+        Event::Resumed => {
+            tcp.lanes().for_each(|lane| lane.steer_or_log());
+            listener::resume(tcp);
         }
         Event::Retiring(reason) => listener::leave_all(tcp, reason),
         Event::Ending => tcp.all_lanes().for_each(|lane| lane.close_connections()),

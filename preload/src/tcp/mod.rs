@@ -1,7 +1,7 @@
 //! TCP on the lanes. This is the only layer that touches the TCP stack.
 //!
 //! Locks are taken in this order: an unconnected socket, the listeners, a listener group, a lane's
-//! rules, a lane, the network.
+//! rules, its take-overs, a candidate for take-over, a lane, the network.
 
 mod attributes;
 mod cache_warming;
@@ -13,6 +13,7 @@ mod option_names;
 mod options;
 mod rule_file;
 mod socket;
+mod take_over;
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -49,6 +50,7 @@ pub struct Tcp {
     scratch: Mutex<Option<Box<cache_warming::Scratch>>>,
     /// How many threads have connected.
     connecting_threads: AtomicUsize,
+    candidates: &'static take_over::Candidates,
 }
 
 impl Tcp {
@@ -62,6 +64,7 @@ impl Tcp {
             listeners: Mutex::default(),
             scratch: Mutex::default(),
             connecting_threads: AtomicUsize::new(0),
+            candidates: Box::leak(Box::default()),
         }
     }
 

@@ -76,7 +76,7 @@ pub fn describe_kernel_socket(fd: RawFd, carrier: Carrier) -> Option<Socket> {
         TCP_LISTEN => (field(UNACKED).into(), field(SACKED).into()),
         _ => (
             rustix::io::ioctl_fionread(socket).unwrap_or(0),
-            kernel::output_queue(fd).unwrap_or(0).into(),
+            (kernel::queue_length(fd, libc::TIOCOUTQ)?).unwrap_or(0) as u64,
         ),
     };
     let is_connection = state != TCP_LISTEN && state != TCP_CLOSE;

@@ -6,6 +6,7 @@
 
 mod kernel_socket;
 mod socket;
+mod take_overs;
 mod transfer;
 
 use std::any::Any;
@@ -19,6 +20,7 @@ use rustix::net::SocketFlags;
 pub use socket::{
     Accepted, Ancillary, Blocked, Inheritance, NewSocket, Polled, SetOption, Socket, Timestamps,
 };
+pub use take_overs::TAKE_OVERS;
 pub use transfer::{Receiving, Sending};
 use warmwire_host::network::Changes;
 use warmwire_host::stats::{self, Histogram};
@@ -103,9 +105,15 @@ pub enum Event<'a> {
     RingDropped(&'a Lane),
     /// The process is about to fork, and its other threads are paused.
     Forking,
+    /// Which fork made the newest child that has neither ended nor called `exec`; zero for none.
+    NewestChild(u64),
     /// The process may be about to end without our noticing. Hand off every connection, closed ones
     /// included.
     Evacuate(Reason),
+    /// The process is about to call `exec`. Leave the listeners' clients to the kernel or to siblings.
+    Suspending,
+    /// That call has failed, and the lanes are open again.
+    Resumed,
     /// Stop listening, for good, and leave the listeners to the kernel.
     Retiring(Reason),
     /// The process is ending. Close every connection that could not be handed off.

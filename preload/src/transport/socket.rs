@@ -45,7 +45,7 @@ pub trait Socket: Send + Sync {
 
     fn receive(&self, request: &mut Receiving) -> Outcome<Option<Blocked>>;
 
-    /// How many bytes [`send`](Self::send) would take now, at least.
+    /// How many bytes [`send`](Self::send) would take now, at least. `usize::MAX` if only the kernel knows.
     fn send_room(&self) -> Outcome<usize>;
 
     /// Sends what `source` puts in `buffer`, which is first cut to what is sure to be taken.
@@ -94,7 +94,17 @@ pub trait Socket: Send + Sync {
     /// Makes the kernel carry it. False if it has to stay.
     fn hand_off(&self, reason: Reason) -> bool;
 
-    /// The socket as a forked child has it, unless it lives in this process's memory.
+    /// Notes that the program has changed its file status flags.
+    fn note_flags_changed(&self);
+
+    /// Whether the kernel carries it, and it is busy enough to warm the process for.
+    fn wants_lane(&self) -> bool;
+
+    /// Notes that a child is about to get a copy. True if it is a connection.
+    fn before_fork(&self) -> bool;
+
+    /// The socket as a forked child has it. Only that child may call this, before it returns from
+    /// `fork`. A connection that is on a lane must be handed off before the child uses it.
     fn inherit(&self, child: &mut Inheritance) -> Option<Arc<dyn Socket>>;
 
     /// In a forked child that first uses an inherited epoll set: puts its watch there into effect.
@@ -105,6 +115,9 @@ pub trait Socket: Send + Sync {
     /// The socket as `warmwire stat` shows it.
     fn describe(&self, fd: RawFd) -> Option<stats::Socket>;
 
+    /// Whether it has yet to connect or listen, so that its placeholder has every answer.
+    fn is_unconnected(&self) -> bool;
+
     /// Whether it is offloaded, as `warmwire.h` defines that.
     fn is_offloaded(&self) -> bool;
 }
@@ -112,6 +125,7 @@ pub trait Socket: Send + Sync {
 /// What a call has to wait for.
 #[derive(Clone, Copy, Default)]
 pub struct Blocked {
+    /// If there are none, it waits for the kernel's socket.
     pub sources: SourceSet,
     /// The socket's timeout for such a call.
     pub timeout: Option<Duration>,
@@ -136,6 +150,8 @@ pub struct Accepted {
 
 pub enum NewSocket {
     Offloaded(Arc<dyn Socket>),
+    /// The kernel carries it until it is taken over.
+    Candidate(Arc<dyn Socket>, Reason),
     Kernel(OwnedFd, Reason),
 }
 

@@ -81,7 +81,8 @@ impl Receiving<'_, '_> {
 
     /// Does what it can on a kernel socket without waiting. True when the call is over.
     pub fn on_kernel(&mut self, fd: RawFd) -> Result<bool> {
-        let is_over = kernel::is_ready(fd, libc::POLLRDHUP);
+        let may_need_more = self.flags & MSG_WAITALL != 0 || self.low_water > 1;
+        let is_over = may_need_more && kernel::is_ready(fd, libc::POLLRDHUP);
         // A call that has bytes to report leaves an error to the next one.
         if self.received > 0 && rustix::io::ioctl_fionread(kernel::borrow(fd))? == 0 {
             return Ok(is_over);

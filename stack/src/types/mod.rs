@@ -5,6 +5,7 @@ mod counters;
 mod event;
 mod flow;
 mod options;
+mod sighting;
 mod snapshot;
 mod status;
 mod time;
@@ -14,6 +15,7 @@ pub use counters::Counters;
 pub use event::{ConnectionId, Event, Icmp, ListenerId, Malformed, Transmit, Verdict};
 pub use flow::{Flow, ListenAddress, MacAddress, Path, PathUpdate};
 pub use options::{Congestion, ExtraOptions, Keepalive, Options};
+pub use sighting::Sighting;
 pub use snapshot::{Fin, Snapshot, Timestamps, WindowScale};
 pub use status::{
     ConnectError, Failure, ImportError, Info, IoError, ListenError, Phase, Queued, ReadMode,

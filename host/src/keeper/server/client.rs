@@ -22,7 +22,7 @@ use crate::keeper::line::{self, Message, Wait};
 use crate::keeper::protocol::{Deadline, PortRequest, Privileges, Refusal, Request, Welcome};
 use crate::keeper::silence::{self, Item, Silencer};
 use crate::network::{Filtering, Firewall};
-use crate::{icmp, sockopt};
+use crate::{icmp, sockopt, takeover};
 
 const MAX_LEDGERS: usize = 512;
 const MAX_OUTLIVED: usize = 128;
@@ -64,6 +64,7 @@ struct Client {
     outlived: Vec<OwnedFd>,
     /// Followed from the first time that the client asks about it.
     firewall: Option<Firewall>,
+    may_vanish: bool,
 }
 
 #[derive(PartialEq, Eq)]
@@ -108,6 +109,7 @@ pub fn serve([line, ports_line]: [OwnedFd; 2], privileges: Privileges) {
         ledgers: Vec::new(),
         outlived: Vec::new(),
         firewall: None,
+        may_vanish: false,
     };
     let mut next = client.welcome(pid, privileges);
     while next == Ok(Next::Continue) {
@@ -125,7 +127,7 @@ pub fn serve([line, ports_line]: [OwnedFd; 2], privileges: Privileges) {
     } else {
         ports_thread.join().ok().and(None)
     };
-    if next != Ok(Next::Leave) {
+    if next != Ok(Next::Leave) && !client.may_vanish {
         let flows = farewell::bereaved(&client.ledgers, &lock(&client.rights));
         farewell::tell(&flows, client.lifetime.0.as_ref());
     } else if let Some(process) = &client.lifetime.0 {
@@ -249,6 +251,14 @@ impl Client {
                 let outcome = self.install(device, &rule);
                 self.answer(outcome)
             }
+            (Ok(Request::Repair(mode)), Some(socket)) => {
+                let outcome = self.switch_repair(socket, mode);
+                self.answer(outcome)
+            }
+            (Ok(Request::MayVanish(may)), None) => {
+                self.may_vanish = may;
+                self.answer(Ok(()))
+            }
             (Ok(Request::Firewall), None) => {
                 let verdicts = self.judge_firewall();
                 self.answer(verdicts)
@@ -318,6 +328,15 @@ impl Client {
             return Err(RestoreError::NoKeeper);
         }
         handoff::restore(socket.as_fd(), snapshot, placement)
+    }
+
+    fn switch_repair(&self, socket: OwnedFd, mode: takeover::Mode) -> Result<(), Refusal> {
+        let rights = lock(&self.rights);
+        match mode {
+            takeover::Mode::Enter => rights.check_socket(socket.as_fd())?,
+            takeover::Mode::Leave { name, .. } => rights.check_name(socket.as_fd(), name.0)?,
+        }
+        Ok(mode.apply(socket.as_fd())?)
     }
 
     fn add_ledger(&mut self, file: OwnedFd) -> Result<(), Refusal> {

@@ -101,6 +101,23 @@ impl Rights {
         self.covers(flow.local, Some(flow.remote), None)
     }
 
+    /// Fails unless the session holds this socket's port, or its flow if it is connected.
+    pub fn check_socket(&self, socket: BorrowedFd<'_>) -> Result<(), Refusal> {
+        let (port, binding) = examine(socket).ok_or(Refusal::NotBound)?;
+        let is_held = self.covers((binding.address, port).into(), binding.remote, None);
+        is_held.then_some(()).ok_or(Refusal::NotHeld(port))
+    }
+
+    /// Fails unless the session holds some connection or socket with this local end.
+    pub fn check_name(&self, socket: BorrowedFd<'_>, name: SocketAddr) -> Result<(), Refusal> {
+        let (address, port) = (name.ip().to_canonical(), name.port());
+        let mut held = self.held.get(&port).into_iter().flat_map(HashMap::values);
+        let is_held = held.any(|binding| binding.covers(address, binding.remote, None));
+        (is_held && is_in_our_network(socket))
+            .then_some(())
+            .ok_or(Refusal::NotHeld(port))
+    }
+
     pub fn check(&self, item: &Item) -> Result<(), Refusal> {
         let foreign = match *item {
             _ if !item.is_valid() => return Err(Refusal::Malformed),

@@ -8,4 +8,4 @@ mod trampolines;
 pub use stack::{Callee, call_on_stack, on_stack};
 pub use syscall::{interrupt_syscall, interruptible_syscall, signal_return, syscall};
 pub use thread_local::{set_thread_word, thread_word};
-pub(crate) use trampolines::{alias, program_entry, vfork, with_prelude};
+pub(crate) use trampolines::{alias, program_entry, vfork, with_list_as_array, with_prelude};

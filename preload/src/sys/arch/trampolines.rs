@@ -26,6 +26,25 @@ macro_rules! with_prelude {
     };
 }
 
+/// Calls `$target` with the first argument, and the address of an array of all the others. Those in
+/// registers take the return address's place, next to those on the stack.
+macro_rules! with_list_as_array {
+    ($target:path) => {
+        std::arch::naked_asm!(
+            "pop rax",
+            ".irp r, r9, r8, rcx, rdx, rsi", "push \\r", ".endr",
+            "mov rsi, rsp",
+            "push rax",
+            "call {target}",
+            "pop rcx",
+            "add rsp, 40",
+            "push rcx",
+            "ret",
+            target = sym $target,
+        )
+    };
+}
+
 /// Calls `$before`, makes the `vfork` system call, and returns what `$after` makes of its result.
 /// The child overwrites the stack, so the return address waits in a register.
 macro_rules! vfork {
@@ -64,4 +83,4 @@ macro_rules! program_entry {
     };
 }
 
-pub(crate) use {alias, program_entry, vfork, with_prelude};
+pub(crate) use {alias, program_entry, vfork, with_list_as_array, with_prelude};

@@ -56,7 +56,7 @@ pub(super) fn connection(state: &mut State, port: &mut Port, key: u32, reason: R
     totals::handed_off(reason);
     let attributes = state.remove(port, key);
     attributes.watches.mirror(libc::EPOLL_CTL_ADD, &file);
-    file.leave_to_kernel(reason);
+    state.candidates.receive_from_lane(attributes, reason);
     true
 }
 
@@ -144,7 +144,7 @@ fn restore(state: &mut State, snapshot: &Snapshot, socket: BorrowedFd) -> bool {
     match &outcome {
         Ok(()) => {
             state.unmatched.note_handed_off(lane, flow);
-            if state.flow_rules > 0 {
+            if state.flow_rules > 0 || state.arrivals.has(&flow) {
                 lane.request_work();
             }
         }

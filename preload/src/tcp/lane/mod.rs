@@ -1,6 +1,7 @@
 //! TCP's part of one lane: a stack, and the connections, listeners and ports that it serves.
 
 mod accept_queues;
+mod arrivals;
 mod connections;
 mod hand_off;
 mod paths;
@@ -8,6 +9,7 @@ mod port_pool;
 mod slices;
 mod state;
 mod steering;
+mod take_over;
 mod unmatched;
 
 use std::io;
@@ -32,6 +34,7 @@ pub type Locked = Guard<'static, State>;
 pub struct TcpLane {
     attached: Attached<State>,
     rules: Mutex<steering::Installed>,
+    take_overs: Mutex<take_over::Installed>,
 }
 
 impl Deref for TcpLane {
@@ -49,6 +52,7 @@ impl TcpLane {
         Ok(Self {
             attached: lane.attach(|protocol| State::new(lane, tcp, protocol, secret, seed)),
             rules: Mutex::default(),
+            take_overs: Mutex::default(),
         })
     }
 
@@ -69,6 +73,15 @@ impl TcpLane {
 
     pub fn lock_for_service(&self) -> Locked {
         self.attached.lock_for_service()
+    }
+
+    /// The state as a forked child finds it.
+    ///
+    /// # Safety
+    /// The caller must be that child, and have one thread.
+    pub unsafe fn as_inherited(&self) -> &State {
+        // SAFETY: the caller's promise.
+        unsafe { self.attached.as_inherited() }
     }
 
     /// Does what is too slow for the program's threads.
@@ -100,6 +113,7 @@ impl TcpLane {
     pub fn shut_down(&self, reason: Reason) {
         self.lock_for_service().paths.addresses.clear();
         self.hand_off_flows(reason, |_| true);
+        take_over::remove_unused_rules(self);
         self.steer_or_log();
     }
 
@@ -143,6 +157,7 @@ impl TcpLane {
 
     /// Removes the rules of single connections that have ended, or that the kernel now carries.
     pub fn remove_flow_rules(&self) {
+        take_over::remove_unused_rules(self);
         if self.lock_for_service().flow_rules > 0 {
             self.steer_or_log();
         }

@@ -12,6 +12,7 @@ use warmwire_stack::{
 };
 
 use super::accept_queues::AcceptQueues;
+use super::arrivals::Arrivals;
 use super::connections::{Connection, Connections};
 use super::hand_off::{self, SpareDescriptor};
 use super::paths::Paths;
@@ -24,6 +25,7 @@ use crate::sys::{Instant, heap};
 use crate::tcp::Tcp;
 use crate::tcp::attributes::Attributes;
 use crate::tcp::options::Linger;
+use crate::tcp::take_over::Candidates;
 
 /// Connections for which memory is ready at the start.
 const PREALLOCATED: usize = 64;
@@ -40,6 +42,8 @@ pub struct State {
     pub(super) paths: Paths,
     pub(super) ports: PortPool,
     pub(super) unmatched: Unmatched,
+    pub(super) arrivals: Arrivals,
+    pub(super) candidates: &'static Candidates,
     pub(super) spare: SpareDescriptor,
     /// Connections that have a steering rule of their own.
     pub(super) flow_rules: usize,
@@ -76,6 +80,8 @@ impl State {
             paths: Paths::new(lane),
             ports: PortPool::new(u64::from_ne_bytes(seed)),
             unmatched: Unmatched::default(),
+            arrivals: Arrivals::default(),
+            candidates: tcp.candidates,
             spare: SpareDescriptor::new(),
             flow_rules: 0,
         }
@@ -243,6 +249,13 @@ impl State {
         }
     }
 
+    #[cold]
+    fn on_unmatched(&mut self, flow: Flow, received: Received) {
+        if self.arrivals.note_frame(self.lane, &flow, &received) {
+            self.unmatched.pass_on(self.lane, flow, received.frame);
+        }
+    }
+
     #[inline(never)]
     fn announce_clients(&mut self, port: &mut Port, listener: ListenerId) {
         let (ledger, interface) = (&mut self.connections.ledger, self.lane.interface.index);
@@ -278,7 +291,7 @@ impl Protocol for State {
         match (self.stack).handle_frame(now, frame, received.checksum_verified) {
             Verdict::Taken => {}
             Verdict::Malformed(_) => return false,
-            Verdict::Foreign(flow) => self.unmatched.pass_on(self.lane, flow, frame),
+            Verdict::Foreign(flow) => self.on_unmatched(flow, received),
             Verdict::Opening {
                 listener,
                 flow,

@@ -25,6 +25,12 @@ pub(super) struct Installed {
     holds: Vec<(u16, Hold)>,
 }
 
+impl Installed {
+    pub fn covers(&self, flow: &Flow) -> bool {
+        covers(&self.rules, flow)
+    }
+}
+
 pub(super) fn hold_port(lane: &TcpLane, port: u16, listener: &File) -> io::Result<()> {
     if lane.host.privileges.net_admin || lane.delegates_rules {
         let hold = listener.with_fd(|fd| Ok(lane.host.keeper.hold(kernel::borrow(fd))))??;
@@ -116,7 +122,8 @@ fn plan(state: &State, addresses: &[IpAddr]) -> (BTreeSet<Rule>, Vec<Flow>) {
                 || blocks.iter().any(|block| block.contains(port)))
     };
     let live = state.stack.flows().filter(|&(_, phase)| is_live(phase));
-    let uncovered = live.map(|(flow, _)| flow).filter(|flow| !is_covered(flow));
+    let needs_rule = |flow: &Flow| !is_covered(flow) && !state.arrivals.has(flow);
+    let uncovered = live.map(|(flow, _)| flow).filter(needs_rule);
     (rules, uncovered.collect())
 }
 
@@ -153,7 +160,7 @@ fn do_without(
     kept
 }
 
-fn is_live(phase: Phase) -> bool {
+pub(super) fn is_live(phase: Phase) -> bool {
     !matches!(phase, Phase::TimeWait | Phase::Closed)
 }
 
@@ -161,7 +168,7 @@ fn covers<'a>(rules: impl IntoIterator<Item = &'a Rule>, flow: &Flow) -> bool {
     (rules.into_iter()).any(|rule| rule.matches(flow.local, flow.remote))
 }
 
-fn flow_rule(flow: &Flow) -> Rule {
+pub(super) fn flow_rule(flow: &Flow) -> Rule {
     Rule::Flow {
         local: flow.local,
         remote: flow.remote,

@@ -61,6 +61,12 @@ impl Unmatched {
         }
     }
 
+    /// Forgets a flow that the kernel no longer carries, or that no rule of ours catches. True if it was exempt.
+    pub fn forget(&mut self, flow: &Flow) -> bool {
+        self.unchecked.retain(|other| other != flow);
+        self.kernels.remove(flow) == Some(Passage::Exempt)
+    }
+
     fn check_later(&mut self, lane: &Lane, flow: Flow) {
         if self.unchecked.len() < MOST_UNCHECKED && self.unchecked.last() != Some(&flow) {
             self.unchecked.push(flow);

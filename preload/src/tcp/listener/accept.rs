@@ -18,7 +18,7 @@ use crate::tcp::Tcp;
 use crate::tcp::attributes::Attributes;
 use crate::tcp::lane::TcpLane;
 use crate::tcp::options::SocketOptions;
-use crate::tcp::socket::TcpSocket;
+use crate::tcp::socket::{TcpSocket, accepted_by_kernel};
 use crate::transport::{Accepted, Blocked, NewSocket, Polled, accept_from_kernel};
 
 /// How often the kernel's queues go first, so that a busy lane cannot starve them.
@@ -70,7 +70,7 @@ impl Acceptor {
         group.accepted_at.store(now.as_nanos(), Relaxed);
         let kernel_first = now.as_nanos() >= group.kernel_due.load(Relaxed);
         if kernel_first {
-            if let Some(accepted) = self.try_kernel(flags)? {
+            if let Some(accepted) = self.try_kernel(tcp, flags)? {
                 return Ok(Ok(accepted));
             }
             (group.kernel_due).store((now + KERNEL_FIRST).as_nanos(), Relaxed);
@@ -81,7 +81,7 @@ impl Acceptor {
             }
         }
         let accepted = match thorough && !kernel_first {
-            true => self.try_kernel(flags)?,
+            true => self.try_kernel(tcp, flags)?,
             false => None,
         };
         Ok(accepted.ok_or_else(|| Blocked {
@@ -123,7 +123,7 @@ impl Acceptor {
         Ok(Some(Accepted { socket, peer }))
     }
 
-    fn try_kernel(&self, flags: SocketFlags) -> Outcome<Option<Accepted>> {
+    fn try_kernel(&self, tcp: &'static Tcp, flags: SocketFlags) -> Outcome<Option<Accepted>> {
         let (share, file) = (&self.group.share, &self.file);
         let mut fds = [file.fd_to_poll(), share.overflow()].map(kernel::readable);
         kernel::poll(&mut fds, Some(Duration::ZERO))?;
@@ -148,7 +148,8 @@ impl Acceptor {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             outcome => outcome?,
         };
-        let socket = NewSocket::Kernel(socket, self.obstacle.unwrap_or(reason));
+        let (options, reason) = (self.options.clone(), self.obstacle.unwrap_or(reason));
+        let socket = accepted_by_kernel(tcp, (socket, peer), flags, options, reason);
         Ok(Some(Accepted { socket, peer }))
     }
 

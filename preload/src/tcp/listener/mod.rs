@@ -239,6 +239,27 @@ pub fn leave_all(tcp: &Tcp, reason: Reason) {
     }
 }
 
+/// Gives up this process's share of each listener's clients, but keeps those that wait.
+pub fn step_aside(tcp: &Tcp) {
+    let registry = tcp.listeners.lock();
+    for group in registry.groups() {
+        if let Some((_, listener)) = registry.members(group.key).next() {
+            group.is_member.store(false, Relaxed);
+            // They then go to the overflow.
+            group.share.mark_shared();
+            group.close(tcp, &listener.attributes);
+        }
+    }
+}
+
+/// Undoes [`step_aside`].
+pub fn resume(tcp: &Tcp) {
+    let mut registry = tcp.listeners.lock();
+    for group in registry.groups() {
+        group.join(tcp, &mut registry);
+    }
+}
+
 /// Answers siblings and newcomers, and follows the host's changes.
 pub fn review(tcp: &Tcp) {
     let mut registry = tcp.listeners.lock();

@@ -7,12 +7,14 @@ use std::time::Duration;
 use rustix::io::{Result, ioctl_fionread};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{Connected, TcpSocket};
+use super::{Carried, Connected, TcpSocket};
 use crate::sys::kernel;
 use crate::transport::{Ancillary, Timestamps};
 
 pub fn gather(socket: &TcpSocket) -> Ancillary {
-    let Ok(mut connected) = socket.connected() else {
+    // A candidate stays locked meanwhile.
+    let carried = socket.carried();
+    let Ok(Carried::OnLane(mut connected)) = carried else {
         return Ancillary {
             arrival: None,
             unread: socket.file.with_fd(unread_in_kernel).ok().flatten(),

@@ -20,6 +20,7 @@ pub fn bind(socket: &TcpSocket, address: Option<SocketAddr>) -> Outcome<()> {
         Stage::Unconnected(fresh) => fresh,
         Stage::Connected(_) => return Err(Errno::INVAL.into()),
         Stage::Listening(_) => return Err(Stop::Kernel),
+        Stage::OnKernel(on_kernel) => return Err(on_kernel.leave(None)),
     };
     let (tcp, it) = (socket.tcp, fresh.get());
     it.bind_placeholder();
@@ -67,6 +68,7 @@ pub fn listen(socket: &TcpSocket, backlog: c_int) -> Outcome<()> {
     let mut fresh = match socket.stage()? {
         Stage::Unconnected(fresh) => fresh,
         Stage::Connected(_) => return Err(Errno::INVAL.into()),
+        Stage::OnKernel(on_kernel) => return Err(on_kernel.leave(None)),
         Stage::Listening(listening) => {
             listening.set_backlog(backlog);
             return Ok(listen()?);
@@ -87,10 +89,10 @@ pub fn listen(socket: &TcpSocket, backlog: c_int) -> Outcome<()> {
 pub fn start(socket: &TcpSocket, peer: Option<SocketAddr>) -> Outcome<bool> {
     match (socket.stage()?, peer) {
         (Stage::Unconnected(mut fresh), _) => {
-            let peer = peer.ok_or(Reason::Call);
-            if let Err(reason) = peer.and_then(|peer| send_syn(socket.tcp, &mut fresh, peer)) {
+            let address = peer.ok_or(Reason::Call);
+            if let Err(reason) = address.and_then(|peer| send_syn(socket.tcp, &mut fresh, peer)) {
                 totals::left_to_kernel(reason);
-                fresh.hand_off(reason);
+                fresh.connect_by_kernel(socket, peer, reason);
                 return Err(Stop::Kernel);
             }
             Ok(true)
@@ -105,6 +107,11 @@ pub fn start(socket: &TcpSocket, peer: Option<SocketAddr>) -> Outcome<bool> {
             socket.leave(Reason::Call);
             Err(Stop::Kernel)
         }
+        // No take-over comes before the first bytes, so it cannot meet the real call.
+        (Stage::OnKernel(mut on_kernel), _) => match on_kernel.get().has_moved_bytes {
+            false => Err(Stop::Kernel),
+            true => Err(on_kernel.leave(None)),
+        },
         (Stage::Listening(_), _) => Err(Stop::Kernel),
     }
 }

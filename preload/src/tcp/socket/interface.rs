@@ -4,13 +4,14 @@ use std::any::Any;
 use std::ffi::{c_int, c_ulong};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::{Errno, Result as IoResult};
 use rustix::net::SocketFlags;
 use smallvec::SmallVec;
 use warmwire_host::stats;
 
-use super::{Stage, TcpSocket, ancillary, connect, query, set_option, transfer};
+use super::{Carried, Stage, TcpSocket, ancillary, connect, query, set_option, sharing, transfer};
 use crate::descriptors::{Entry, File, Reason};
 use crate::readiness::{Change, EpollSet, READABLE, SourceSet};
 use crate::sys::outcome::{Outcome, Stop};
@@ -60,7 +61,10 @@ impl Socket for TcpSocket {
     }
 
     fn send_room(&self) -> Outcome<usize> {
-        (self.connected()).map(|connected| connected.locked.stack.send_room(connected.id))
+        Ok(match self.carried()? {
+            Carried::OnLane(connected) => connected.locked.stack.send_room(connected.id),
+            Carried::OnKernel(_) => usize::MAX,
+        })
     }
 
     fn send_from(
@@ -69,7 +73,7 @@ impl Socket for TcpSocket {
         more: bool,
         source: &mut dyn FnMut(&mut [u8]) -> IoResult<usize>,
     ) -> Outcome<Result<usize, Blocked>> {
-        transfer::send_from(self.connected()?, buffer, more, source)
+        transfer::send_from(self.on_lane_or_leave()?, buffer, more, source)
     }
 
     fn receive_into(
@@ -77,7 +81,7 @@ impl Socket for TcpSocket {
         buffer: &mut [u8],
         sink: &mut dyn FnMut(&[u8]) -> IoResult<usize>,
     ) -> Outcome<Result<usize, Blocked>> {
-        transfer::receive_into(self.connected()?, buffer, sink)
+        transfer::receive_into(self.on_lane_or_leave()?, buffer, sink)
     }
 
     fn shutdown(&self, how: Shutdown) -> Outcome<()> {
@@ -89,6 +93,7 @@ impl Socket for TcpSocket {
             // It ends the listening for every holder.
             Stage::Listening(listening) if how != Shutdown::Write => listening.dissolve(),
             Stage::Listening(_) => {}
+            Stage::OnKernel(on_kernel) => return Err(on_kernel.leave(None)),
             // It fails, but the kernel remembers it.
             Stage::Unconnected(fresh) => fresh.hand_off(Reason::Call),
         }
@@ -100,7 +105,10 @@ impl Socket for TcpSocket {
     }
 
     fn peer_address(&self) -> Outcome<SocketAddr> {
-        query::peer_address(self.connected()?)
+        match self.carried()? {
+            Carried::OnLane(connected) => query::peer_address(connected),
+            Carried::OnKernel(on_kernel) => on_kernel.peer_address(),
+        }
     }
 
     fn option(&self, level: c_int, name: c_int) -> Outcome<SmallVec<[u8; 16]>> {
@@ -108,11 +116,15 @@ impl Socket for TcpSocket {
     }
 
     fn set_option(&self, request: &SetOption) -> Outcome<()> {
+        sharing::note_change(self);
         set_option::set(self, request)
     }
 
     fn queue_length(&self, request: c_ulong) -> Outcome<c_int> {
-        query::queue_length(&self.connected()?, request)
+        match self.carried()? {
+            Carried::OnLane(connected) => query::queue_length(&connected, request),
+            Carried::OnKernel(on_kernel) => on_kernel.queue_length(request),
+        }
     }
 
     fn ancillary(&self) -> Ancillary {
@@ -120,8 +132,11 @@ impl Socket for TcpSocket {
     }
 
     fn has_pending_error(&self) -> bool {
-        self.connected().is_ok_and(|it| {
-            it.locked.stack.has_failure(it.id) && it.locked.stack.queued(it.id).unread == 0
+        self.carried().is_ok_and(|carried| match carried {
+            Carried::OnLane(it) => {
+                it.locked.stack.has_failure(it.id) && it.locked.stack.queued(it.id).unread == 0
+            }
+            Carried::OnKernel(on_kernel) => on_kernel.has_pending_error(),
         })
     }
 
@@ -135,11 +150,12 @@ impl Socket for TcpSocket {
             Stage::Listening(listening) if wanted & READABLE != 0 => {
                 Ok(listening.acceptor().poll(self.tcp))
             }
-            Stage::Listening(_) | Stage::Unconnected(_) => Err(Stop::Kernel),
+            Stage::Listening(_) | Stage::Unconnected(_) | Stage::OnKernel(_) => Err(Stop::Kernel),
         }
     }
 
     fn change_watch(&self, change: &Change) -> Outcome<()> {
+        sharing::note_change(self);
         match self.stage()? {
             Stage::Connected(mut connected) => {
                 let (state, port) = connected.locked.parts();
@@ -148,8 +164,8 @@ impl Socket for TcpSocket {
                 Ok::<(), Errno>(())
             }
             Stage::Listening(listening) => listening.change_watch(change),
-            Stage::Unconnected(mut fresh) => {
-                (fresh.get().attributes.watches).change_in_kernel(change, &self.file)
+            mut stage @ (Stage::Unconnected(_) | Stage::OnKernel(_)) => {
+                (stage.attributes().watches).change_in_kernel(change, &self.file)
             }
         }
         .map_err(Stop::Error)
@@ -165,9 +181,25 @@ impl Socket for TcpSocket {
         self.leave(reason)
     }
 
+    fn note_flags_changed(&self) {
+        sharing::note_change(self);
+    }
+
+    fn wants_lane(&self) -> bool {
+        self.wants_lane.load(Relaxed)
+    }
+
+    fn before_fork(&self) -> bool {
+        sharing::before_fork(self)
+    }
+
     fn inherit(&self, child: &mut Inheritance) -> Option<Arc<dyn Socket>> {
         let transport: &'static dyn Any = child.transports[usize::from(self.tcp.index)];
-        let (listening, tcp) = (self.listening().ok()?, transport.downcast_ref::<Tcp>()?);
+        let tcp = transport.downcast_ref::<Tcp>()?;
+        let Ok(listening) = self.listening() else {
+            // SAFETY: only a child that is still in `fork` has an `Inheritance`.
+            return Some(unsafe { sharing::inherit(self, tcp) }?);
+        };
         let socket = TcpSocket::new(tcp, Arc::new(self.file.inherit()));
         let _ = (socket.listener).set(listening.inherit(tcp, &socket.file, child));
         Some(socket)
@@ -185,6 +217,10 @@ impl Socket for TcpSocket {
 
     fn describe(&self, fd: RawFd) -> Option<stats::Socket> {
         query::describe(self, fd)
+    }
+
+    fn is_unconnected(&self) -> bool {
+        self.unconnected.lock().is_some()
     }
 
     fn is_offloaded(&self) -> bool {

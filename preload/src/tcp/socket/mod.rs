@@ -1,18 +1,24 @@
-//! An open TCP socket: unconnected, listening, connected on a lane, or handed off.
+//! An open TCP socket: unconnected, listening, connected on a lane, a candidate for take-over, or the
+//! kernel's for good.
 //!
 //! Its placeholder is a real kernel socket. Whatever that can answer correctly is left to it.
 
 mod ancillary;
 mod connect;
 mod interface;
+mod on_kernel;
 mod query;
 mod set_option;
+mod sharing;
 mod transfer;
 
 use std::net::SocketAddr;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::{OnceLock, Weak};
 
 pub use connect::is_on;
+use on_kernel::OnKernel;
+pub use on_kernel::accepted_by_kernel;
 use rustix::net::SocketFlags;
 pub use transfer::{try_receive, try_send};
 use warmwire_stack::ConnectionId;
@@ -22,6 +28,7 @@ use super::attributes::Attributes;
 use super::lane::{Connection, Locked};
 use super::listener::{self, Listening};
 use super::options::Linger;
+use super::take_over::{self, Candidate};
 use crate::descriptors::{Entry, File, Reason};
 use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
@@ -34,6 +41,13 @@ pub struct TcpSocket {
     file: Arc<File>,
     /// Stays locked until the socket has arrived in its next state.
     unconnected: Mutex<Option<Box<Unconnected>>>,
+    /// The same, for a connection that the kernel carries for now.
+    candidate: Mutex<Option<Box<Candidate>>>,
+    this: Weak<Self>,
+    /// It has been through a `fork`.
+    is_shared: AtomicBool,
+    /// It would have been taken over, had the process warmed.
+    wants_lane: AtomicBool,
     /// Its key among the listeners, once it has listened.
     listener: OnceLock<usize>,
 }
@@ -58,6 +72,13 @@ enum Stage<'a> {
     Unconnected(Fresh<'a>),
     Listening(Listening<'static>),
     Connected(Connected),
+    OnKernel(OnKernel<'a>),
+}
+
+/// The two states in which a socket has a connection.
+enum Carried<'a> {
+    OnLane(Connected),
+    OnKernel(OnKernel<'a>),
 }
 
 /// An unconnected socket, locked. The option is `Some` until it is taken for the next state.
@@ -84,12 +105,25 @@ impl TcpSocket {
 
     /// For a file that is about to become a connection or a listener.
     pub fn new(tcp: &'static Tcp, file: Arc<File>) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new_cyclic(|this| Self {
             tcp,
             file,
             unconnected: Mutex::new(None),
+            candidate: Mutex::new(None),
+            this: Weak::clone(this),
+            is_shared: AtomicBool::new(false),
+            wants_lane: AtomicBool::new(false),
             listener: OnceLock::new(),
         })
+    }
+
+    /// Locks its state as a candidate, which is `None` in any other state.
+    pub fn candidate(&self) -> MutexGuard<'_, Option<Box<Candidate>>> {
+        let mut slot = self.candidate.lock();
+        if slot.is_none() {
+            *slot = self.tcp.candidates.take_returned(&self.file);
+        }
+        slot
     }
 
     fn stage(&self) -> Outcome<Stage<'_>> {
@@ -106,10 +140,41 @@ impl TcpSocket {
             if unconnected.is_some() {
                 return Ok(Stage::Unconnected(Fresh(unconnected)));
             }
-            if self.file.entry() == Entry::Open {
+            if self.file.entry() != Entry::Open {
+                continue;
+            } else if self.listener.get().is_some() {
                 drop(unconnected);
                 return self.listening().map(Stage::Listening);
             }
+            let mut slot = self.candidate.lock();
+            // With both locked, only a lane can change the state, and only from `Connected`.
+            if self.file.entry() == Entry::Open {
+                if slot.is_none() {
+                    *slot = Some(
+                        self.tcp
+                            .candidates
+                            .take_returned(&self.file)
+                            .ok_or(Stop::Kernel)?,
+                    );
+                }
+                return Ok(Stage::OnKernel(OnKernel { socket: self, slot }));
+            }
+        }
+    }
+
+    fn carried(&self) -> Outcome<Carried<'_>> {
+        match self.stage()? {
+            Stage::Connected(connected) => Ok(Carried::OnLane(connected)),
+            Stage::OnKernel(on_kernel) => Ok(Carried::OnKernel(on_kernel)),
+            Stage::Unconnected(_) | Stage::Listening(_) => Err(Stop::Kernel),
+        }
+    }
+
+    /// For a call that the library cannot make on a kernel socket.
+    fn on_lane_or_leave(&self) -> Outcome<Connected> {
+        match self.carried()? {
+            Carried::OnLane(connected) => Ok(connected),
+            Carried::OnKernel(on_kernel) => Err(on_kernel.leave(None)),
         }
     }
 
@@ -147,7 +212,8 @@ impl TcpSocket {
                 (self.tcp.lane(index).into_iter()).for_each(|lane| lane.remove_flow_rules());
                 return has_gone;
             }
-            Err(_) => {}
+            Ok(Stage::OnKernel(it)) if !take_over::is_passing(reason) => _ = it.leave(Some(reason)),
+            Ok(Stage::OnKernel(_)) | Err(_) => {}
         }
         true
     }
@@ -167,6 +233,7 @@ impl Drop for TcpSocket {
         let mut connected = match self.stage() {
             Ok(Stage::Connected(connected)) => connected,
             Ok(Stage::Listening(listening)) => return listening.close(),
+            Ok(Stage::OnKernel(on_kernel)) => return on_kernel.close(),
             Ok(Stage::Unconnected(_)) | Err(_) => return,
         };
         let (key, lingers) = (connected.key, connected.attributes().options().linger);
@@ -196,6 +263,7 @@ impl Stage<'_> {
             Stage::Unconnected(fresh) => &mut fresh.get().attributes,
             Stage::Listening(listening) => listening.attributes(),
             Stage::Connected(connected) => connected.attributes(),
+            Stage::OnKernel(on_kernel) => &mut on_kernel.get().attributes,
         }
     }
 }
@@ -233,6 +301,18 @@ impl Fresh<'_> {
     fn hand_off(mut self, reason: Reason) {
         self.get().bind_placeholder();
         self.take().file.leave_to_kernel(reason);
+    }
+
+    /// Leaves the handshake with `peer` to the kernel, and perhaps only that.
+    fn connect_by_kernel(mut self, socket: &TcpSocket, peer: Option<SocketAddr>, reason: Reason) {
+        if !peer.is_some_and(|peer| on_kernel::is_worth_following(socket.tcp, reason, peer)) {
+            return self.hand_off(reason);
+        }
+        self.get().bind_placeholder();
+        let mut candidate = Candidate::new(self.take(), reason);
+        candidate.needs_rule_check = true;
+        *socket.candidate.lock() = Some(candidate);
+        reason.log(format_args!("socket {}", socket.file.fd_to_poll()));
     }
 }
 

@@ -12,11 +12,10 @@ use warmwire_stack::{Congestion, State as Phase};
 
 use super::{Connected, Stage, TcpSocket};
 use crate::descriptors::{Entry, Reason};
+use crate::sys::kernel::SIOCOUTQNSD;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::tcp::info;
 use crate::transport::describe_kernel_socket;
-
-const SIOCOUTQNSD: c_ulong = 0x894b;
 
 pub fn local_address(socket: &TcpSocket) -> Outcome<SocketAddr> {
     match socket.stage()? {
@@ -25,6 +24,7 @@ pub fn local_address(socket: &TcpSocket) -> Outcome<SocketAddr> {
             return Ok(present(connected, local));
         }
         Stage::Unconnected(mut fresh) => fresh.get().bind_placeholder(),
+        Stage::OnKernel(on_kernel) => return on_kernel.local_address(),
         Stage::Listening(_) => {}
     }
     Err(Stop::Kernel)
@@ -52,6 +52,7 @@ pub fn option(socket: &TcpSocket, level: c_int, name: c_int) -> Outcome<SmallVec
     let file = &socket.file;
     let mut connected = match socket.stage()? {
         Stage::Connected(connected) => connected,
+        Stage::OnKernel(on_kernel) => return on_kernel.option(level, name),
         Stage::Listening(listening) if (level, name) == (IPPROTO_TCP, TCP_INFO) => {
             let waiting = listening.waiting();
             return Ok(file
@@ -128,7 +129,9 @@ pub(super) fn queue_length(connected: &Connected, request: c_ulong) -> Outcome<c
 pub fn describe(socket: &TcpSocket, fd: RawFd) -> Option<stats::Socket> {
     let entry @ Entry::Connected(shortcut) = socket.file.entry() else {
         let Ok(listening) = socket.listening() else {
-            return describe_kernel_socket(fd, Carrier::Undecided);
+            let reason = socket.candidate().as_ref().map(|it| it.reason.to_string());
+            let carrier = reason.map_or(Carrier::Undecided, |it| Carrier::Kernel(it.into()));
+            return describe_kernel_socket(fd, carrier);
         };
         let kernels = |reason: Reason| Carrier::Kernel(reason.to_string().into());
         let mut described =

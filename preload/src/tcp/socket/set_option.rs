@@ -76,7 +76,7 @@ pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
         }
         Stage::Listening(listening) => listening.reconcile(),
         Stage::Connected(connected) => update_connection(connected, option, &value),
-        Stage::Unconnected(_) => {}
+        Stage::Unconnected(_) | Stage::OnKernel(_) => {}
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use libc::{
 use rustix::io::{Errno, Result as IoResult};
 use warmwire_stack::{Failure, IoError, ReadMode, Readiness, Stack};
 
-use super::{Connected, TcpSocket};
+use super::{Carried, Connected, TcpSocket};
 use crate::descriptors::Reason;
 use crate::readiness::SourceSet;
 use crate::sys::outcome::{Attempt, Outcome, Stop};
@@ -115,7 +115,10 @@ pub fn send(socket: &TcpSocket, request: &mut Sending) -> Outcome<Option<Blocked
     if request.flags & MSG_ZEROCOPY != 0 && socket.stage()?.attributes().options().zero_copy {
         return socket.leave_for_call(Reason::Call.naming("MSG_ZEROCOPY"));
     }
-    let mut connected = socket.connected()?;
+    let mut connected = match socket.carried()? {
+        Carried::OnLane(connected) => connected,
+        Carried::OnKernel(on_kernel) => return on_kernel.send(request),
+    };
     let (id, more) = (connected.id, request.flags & MSG_MORE != 0);
     let (state, port) = connected.locked.parts();
     // A call that has bytes to report leaves the error to the next one.
@@ -136,7 +139,10 @@ pub fn send(socket: &TcpSocket, request: &mut Sending) -> Outcome<Option<Blocked
 }
 
 pub fn receive(socket: &TcpSocket, request: &mut Receiving) -> Outcome<Option<Blocked>> {
-    let mut connected = socket.connected()?;
+    let mut connected = match socket.carried()? {
+        Carried::OnLane(connected) => connected,
+        Carried::OnKernel(on_kernel) => return on_kernel.receive(request),
+    };
     if request.flags & MSG_ERRQUEUE != 0 {
         return Err(Errno::AGAIN.into());
     }
