@@ -54,6 +54,7 @@ trials! {
         .with("SOFTVERBS_FAIL", "modify_qp:4+:EIO")
         .only_on(Backend::Verbs);
     handoff_at_random: trial("handoff::lossy").losing(20);
+    take_over: trial("take_over");
     process_reused_numbers: trial("process::reused_numbers");
     process_hidden_closes: trial("process::hidden_closes");
     process_dup2_races: trial("process::dup2_races");

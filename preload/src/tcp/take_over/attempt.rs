@@ -36,6 +36,8 @@ pub(super) struct Expected {
 /// Why an attempt failed.
 enum Setback {
     Passing(String),
+    /// Another process holds it, or may.
+    Shared,
     /// With the reason to show from now on, if it is a new one.
     Lasting(Option<Reason>, String),
 }
@@ -144,7 +146,7 @@ fn check(tcp: &Tcp, candidate: &Candidate) -> Result<(), Setback> {
             Reason::Epoll.to_string(),
         ))
     } else if !candidate.can_be_served() || !tcp.candidates.is_alone(&candidate.attributes) {
-        Err(Setback::passing("another process holds it"))
+        Err(Setback::Shared)
     } else if heap::is_short() {
         Err(Reason::Memory.into())
     } else {
@@ -229,6 +231,7 @@ fn note(socket: &TcpSocket, setback: Setback) {
     };
     let (goes_on, reason, cause) = match setback {
         Setback::Passing(cause) => (candidate.note_failure(), None, cause),
+        Setback::Shared => (candidate.note_shared(), None, "it is shared".into()),
         Setback::Lasting(reason, cause) => (false, reason, cause),
     };
     tracing::debug!(

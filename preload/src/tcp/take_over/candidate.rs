@@ -125,6 +125,7 @@ impl Candidate {
     /// After finding that another process holds it. False if it is time to stop asking.
     pub fn note_shared(&mut self) -> bool {
         (self.calls, self.since, self.delay) = (0, sys::now(), SHARED_DELAY);
+        self.is_queued = false;
         self.shared_checks += 1;
         self.shared_checks < MOST_SHARED_CHECKS
     }

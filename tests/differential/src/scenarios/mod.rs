@@ -19,6 +19,7 @@ mod process;
 mod random;
 mod signals;
 mod stress;
+mod take_over;
 mod threads;
 mod ways_in;
 mod wire;
@@ -44,6 +45,7 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         random::SCENARIOS,
         signals::SCENARIOS,
         stress::SCENARIOS,
+        take_over::SCENARIOS,
         threads::SCENARIOS,
         ways_in::SCENARIOS,
         wire::SCENARIOS,

@@ -1,6 +1,6 @@
-//! A hand-off at a random moment of a two-way transfer over a link that loses packets.
+//! Hand-offs and take-overs at random moments of a two-way transfer over a link that loses packets.
 //!
-//! The seed fixes the sizes, the moment and the trigger. Loss and timing differ from run to run.
+//! The seed fixes the sizes, the moments and the triggers. Loss and timing differ from run to run.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
@@ -16,12 +16,15 @@ use crate::probe::prelude::*;
 use crate::probe::setting;
 use crate::probe::tap::{Segment, Tap};
 use crate::probe::transcript::{REMARK, line};
+use crate::scenarios::take_over::lend;
 
 pub const SCENARIOS: &[Scenario] = &[scenario!(rounds).once().uses_kernel()];
 
 /// Rounds spend most of their time waiting for retransmissions, so many run at once.
 const AT_ONCE: usize = 12;
 const MOST_BYTES: usize = 150_000;
+/// The trigger after which the connection can be taken over.
+const FORK: u8 = 3;
 
 /// What the rounds share.
 struct Arena {
@@ -31,6 +34,7 @@ struct Arena {
     /// The peer's latest segments with data.
     recent: Mutex<VecDeque<Segment>>,
     replayed: AtomicU64,
+    taken_over: AtomicU64,
 }
 
 fn rounds(_: Net) {
@@ -41,6 +45,7 @@ fn rounds(_: Net) {
         tap: Tap::new(),
         recent: Mutex::default(),
         replayed: AtomicU64::new(0),
+        taken_over: AtomicU64::new(0),
     };
     let next = AtomicU64::new(first);
     let work = || {
@@ -60,11 +65,14 @@ fn rounds(_: Net) {
         }
     };
     thread::scope(|scope| (0..AT_ONCE).for_each(|_| drop(scope.spawn(work))));
-    let replayed = arena.replayed.into_inner();
+    let (replayed, taken_over) = (arena.replayed.into_inner(), arena.taken_over.into_inner());
     line(&format!(
-        "{REMARK} {count} rounds; {replayed} segments were sent again during hand-offs"
+        "{REMARK} {count} rounds; {taken_over} take-overs; {replayed} segments were sent again during hand-offs"
     ));
-    see!(count, replayed > 0 || !is_preloaded());
+    see!(
+        count,
+        (replayed > 0 && taken_over >= count) || !is_preloaded()
+    );
 }
 
 impl Arena {
@@ -75,9 +83,12 @@ impl Arena {
             ours.set(SOL_SOCKET, SO_SNDBUF, random.i32(5000..100_000))
                 .must();
         }
+        for _ in 0..random.usize(1..=2) {
+            self.there_and_back((&ours, &peer), random.fork(), seed);
+        }
         let lens = [(); 2].map(|()| random.usize(1..MOST_BYTES));
         let moment = random.usize(..=lens[0] + lens[1]);
-        let (trigger, peer_random) = (random.u8(..4), random.fork());
+        let (trigger, peer_random) = (random.u8(..=FORK), random.fork());
         thread::scope(|scope| {
             scope.spawn(|| transfer(&peer, peer_random, [lens[1], lens[0]], seed, |_| {}));
             let mut is_due = true;
@@ -89,6 +100,26 @@ impl Arena {
             });
             assert!(!is_due, "seed {seed} had no hand-off");
         });
+    }
+
+    /// Keeps both ends busy through a hand-off, until a while after the connection is back.
+    fn there_and_back(&self, (ours, peer): (&Socket, &Socket), mut random: Rng, seed: u64) {
+        let mut ends = [ours, peer].map(|socket| Talker::new(socket, seed));
+        let mut talk = |steps: usize, random: &mut Rng| {
+            (0..steps).for_each(|_| Talker::step(&mut ends, random, true));
+            self.watch();
+        };
+        talk(random.usize(..20), &mut random);
+        self.amid_retransmissions(peer, || self.hand_off(ours, FORK));
+        until(&format!("seed {seed} is taken over"), || {
+            talk(10, &mut random);
+            ours.is_offloaded() || !is_preloaded()
+        });
+        self.taken_over.fetch_add(1, SeqCst);
+        talk(random.usize(..20), &mut random);
+        while ends[0].sent > ends[1].received || ends[1].sent > ends[0].received {
+            Talker::step(&mut ends, &mut random, false);
+        }
     }
 
     fn connection(&self, random: &mut Rng) -> (Socket, Socket) {
@@ -130,10 +161,8 @@ impl Arena {
                 call!(fclose(stream)).must();
             }
             _ => {
-                let no_fork = self.no_fork.lock();
-                let child = Child::fork(|| drop(ours.recv(1, MSG_PEEK | MSG_DONTWAIT)));
-                drop(no_fork);
-                child.wait();
+                let _no_fork = self.no_fork.lock();
+                lend(ours);
             }
         }
         assert!(
@@ -187,6 +216,57 @@ impl Arena {
             work();
             done.store(true, SeqCst);
         });
+    }
+}
+
+/// One end of a connection on which both send the pattern for as long as it takes.
+struct Talker<'a> {
+    socket: &'a Socket,
+    seed: u64,
+    sent: usize,
+    received: usize,
+}
+
+impl<'a> Talker<'a> {
+    /// How far an end sends ahead of what the other has read.
+    const AHEAD: usize = 20_000;
+
+    fn new(socket: &'a Socket, seed: u64) -> Self {
+        Self {
+            socket,
+            seed,
+            sent: 0,
+            received: 0,
+        }
+    }
+
+    /// Has a random end send or receive a random amount. It waits a little if nothing has come.
+    fn step([first, second]: &mut [Self; 2], random: &mut Rng, may_send: bool) {
+        let (it, other) = if random.bool() {
+            (first, second)
+        } else {
+            (second, first)
+        };
+        let (len, seed) = (random.usize(1..4000), it.seed);
+        if may_send && random.bool() && it.sent < other.received + Self::AHEAD {
+            let outcome = it.socket.send(&pattern(it.sent, len), MSG_DONTWAIT);
+            assert!(
+                outcome.count().is_some() || outcome.is(EAGAIN),
+                "seed {seed}: {outcome:?}"
+            );
+            it.sent += outcome.count().unwrap_or(0);
+        } else if other.sent > it.received {
+            it.socket.poll_for(POLLIN, 2);
+            let read = it.socket.recv(len, MSG_DONTWAIT);
+            let is_sound =
+                !read.bytes.is_empty() && read.bytes == pattern(it.received, read.bytes.len());
+            assert!(
+                is_sound || read.outcome.is(EAGAIN),
+                "seed {seed}: {read:?} at {}",
+                it.received
+            );
+            it.received += read.bytes.len();
+        }
     }
 }
 
