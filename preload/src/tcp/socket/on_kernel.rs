@@ -103,7 +103,7 @@ impl OnKernel<'_> {
         }
         let (before, timeout) = (request.sent, self.get().attributes.options().send_timeout);
         let is_over = self.socket.file.with_fd(|fd| request.on_kernel(fd))?;
-        Ok(self.conclude(request.sent > before, is_over, timeout))
+        Ok(self.conclude(request.sent - before, is_over, timeout))
     }
 
     pub fn receive(mut self, request: &mut Receiving) -> Outcome<Option<Blocked>> {
@@ -115,17 +115,12 @@ impl OnKernel<'_> {
             self.get().attributes.options().receive_timeout,
         );
         let is_over = self.socket.file.with_fd(|fd| request.on_kernel(fd))?;
-        Ok(self.conclude(request.received > before, is_over, timeout))
+        Ok(self.conclude(request.received.saturating_sub(before), is_over, timeout))
     }
 
-    fn conclude(
-        self,
-        has_moved: bool,
-        is_over: bool,
-        timeout: Option<Duration>,
-    ) -> Option<Blocked> {
-        if has_moved {
-            self.note_call();
+    fn conclude(self, moved: usize, is_over: bool, timeout: Option<Duration>) -> Option<Blocked> {
+        if moved > 0 {
+            self.note_call(moved);
         }
         (!is_over).then(|| Blocked {
             timeout,
@@ -134,10 +129,10 @@ impl OnKernel<'_> {
     }
 
     /// Asks for a take-over once the connection is busy.
-    fn note_call(mut self) {
+    fn note_call(mut self, bytes: usize) {
         let (socket, candidate) = (self.socket, self.get());
         let (tcp, is_cold) = (socket.tcp, socket.tcp.open_host().is_none());
-        candidate.note_call(is_cold);
+        candidate.note_call(bytes, is_cold);
         if !candidate.is_due(is_cold) {
             return;
         }

@@ -10,7 +10,9 @@ use crate::transport::Timestamps;
 
 /// Calls that move bytes, after which a take-over is worth its cost.
 const BUSY: u32 = 16;
-/// The same, within [`COLD_PERIOD`], in a process that would first have to open its rings.
+/// A call that moves more counts as several.
+const BYTES_OF_A_CALL: usize = 8192;
+/// As [`BUSY`], within [`COLD_PERIOD`], in a process that would first have to open its rings.
 const BUSY_WHILE_COLD: u32 = 64;
 const COLD_PERIOD: Duration = Duration::from_secs(1);
 /// The wait before the first attempt. Each failure, and each earlier take-over, makes it four times as long.
@@ -101,10 +103,14 @@ impl Candidate {
     }
 
     /// Counts a call that has moved bytes.
-    pub fn note_call(&mut self, is_cold: bool) {
+    pub fn note_call(&mut self, bytes: usize, is_cold: bool) {
         self.has_moved_bytes = true;
-        self.calls = self.calls.saturating_add(1);
-        if is_cold && self.calls == BUSY_WHILE_COLD && sys::now() > self.since + COLD_PERIOD {
+        let was_busy = self.calls >= BUSY_WHILE_COLD;
+        self.calls = self
+            .calls
+            .saturating_add(bytes.div_ceil(BYTES_OF_A_CALL) as u32);
+        let has_become_busy = !was_busy && self.calls >= BUSY_WHILE_COLD;
+        if is_cold && has_become_busy && sys::now() > self.since + COLD_PERIOD {
             (self.calls, self.since) = (0, sys::now());
         }
     }

@@ -50,6 +50,11 @@ pub enum Probe {
     HandOff {
         count: usize,
     },
+    TakeOver {
+        count: usize,
+        #[arg(long)]
+        in_child: bool,
+    },
     Fork {
         connections: usize,
     },
@@ -88,6 +93,7 @@ impl Probe {
                 clients::senders(threads, Duration::from_secs(seconds))
             }
             Self::HandOff { count } => process::hand_off(count),
+            Self::TakeOver { count, in_child } => process::take_over(count, in_child),
             Self::Fork { connections } => process::fork(connections),
             Self::Churn { server } => churn::run(server),
             Self::Exchange { peer_namespace } => calls::exchange(&peer_namespace),

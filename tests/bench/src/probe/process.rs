@@ -1,8 +1,10 @@
-//! Calls that take a connection where the library cannot follow.
+//! Calls that take a connection where the library cannot follow, and its way back.
 
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
+use std::time::Instant;
 
 use super::{micros, open, round_trip};
 use crate::figure::median;
@@ -41,6 +43,47 @@ pub fn fork(connections: usize) {
     });
     println!("{}", median(&times.collect::<Vec<_>>()));
     streams.iter().for_each(round_trip);
+}
+
+/// Prints the medians, in milliseconds, of how long a busy connection stays on the kernel, and of its
+/// longest round trip meanwhile. A child that has yet to warm takes it over, or else this process.
+pub fn take_over(count: usize, in_child: bool) {
+    let (mut reader, mut writer) = std::io::pipe().expect("a pipe");
+    let mut measure = |stream: &TcpStream| {
+        let (start, mut longest) = (Instant::now(), 0.0_f64);
+        assert!(kernel_has(stream), "the connection was not handed off");
+        while kernel_has(stream) {
+            assert!(
+                start.elapsed().as_secs() < 10,
+                "the connection was not taken over"
+            );
+            longest = longest.max(micros(|| round_trip(stream)));
+        }
+        let delay = start.elapsed().as_secs_f64() * 1e3;
+        (0..10).for_each(|_| longest = longest.max(micros(|| round_trip(stream))));
+        writeln!(writer, "{delay} {}", longest / 1e3).expect("the pipe has room");
+    };
+    for stream in (0..count).map(|_| open()) {
+        // SAFETY: the program has no other thread.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            round_trip(&stream);
+            in_child.then(|| measure(&stream));
+            // SAFETY: it takes no pointer.
+            unsafe { libc::_exit(0) };
+        }
+        let kept = (!in_child).then_some(stream);
+        // SAFETY: it allows a null pointer.
+        unsafe { libc::waitpid(child, null_mut(), 0) };
+        kept.as_ref().map(&mut measure);
+    }
+    drop(writer);
+    let mut text = String::new();
+    reader.read_to_string(&mut text).expect("text");
+    let all: Vec<f64> = text.split_whitespace().flat_map(str::parse).collect();
+    assert_eq!(all.len(), 2 * count, "a child failed");
+    let column = |nth| median(&Vec::from_iter(all.iter().copied().skip(nth).step_by(2)));
+    println!("{} {}", column(0), column(1));
 }
 
 fn kernel_has(stream: &TcpStream) -> bool {

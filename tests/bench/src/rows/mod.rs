@@ -8,6 +8,7 @@ mod overhead;
 mod scale;
 mod servers;
 mod simulation;
+mod take_over;
 
 use crate::figure::Figure;
 use crate::plan::Plan;
@@ -53,6 +54,8 @@ pub static ROWS: &[Row] = &[
     row("lanes", "Two threads, with a lane each and with one for both", scale::lanes),
     row("shell", "A loop of commands that open no socket", overhead::shell),
     row("hand-off", "Giving a connection to the kernel", overhead::hand_off),
+    row("take-over", "Lifting a busy connection out of the kernel", take_over::delay_and_pause),
+    row("pgbench", "PostgreSQL, whose forked backends take their connections over", take_over::pgbench),
     row("crash", "How soon the peers of a killed process learn of it", overhead::crash),
     row("fork", "fork with 1,000 connections", overhead::fork),
     row("idle", "An idle server and its keeper", overhead::idle),

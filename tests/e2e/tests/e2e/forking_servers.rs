@@ -14,7 +14,6 @@ use crate::{listener, program_source};
 
 on_each_backend!(
     redis_keeps_its_clients_offloaded_through_bgsave,
-    postgresql_answers_psql,
     sshd_serves_ssh_and_scp,
     socat_forks_and_execs_cat,
     bash_talks_through_dev_tcp,
@@ -54,48 +53,6 @@ fn redis_keeps_its_clients_offloaded_through_bgsave(backend: Backend) {
     work();
     assert!(stage.read("dump.rdb").starts_with(b"REDIS"));
     stage.assert_carried();
-}
-
-fn postgresql_answers_psql(backend: Backend) {
-    if !can_change_user() {
-        return;
-    }
-    let stage = Stage::new(backend, backend);
-    let programs = stage
-        .server
-        .sh("ls -dv /usr/lib/postgresql/*/bin | tail -1");
-    let (programs, data) = (programs.trim(), stage.path("data"));
-    // It refuses to run as root, so it gets the capabilities as a service would.
-    let user = format!("setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups");
-    let capable = format!(
-        "{user} --inh-caps=+net_raw,+net_admin,+bpf,+ipc_lock \
-         --ambient-caps=+net_raw,+net_admin,+bpf,+ipc_lock"
-    );
-    stage.server.sh(&format!(
-        "cd /; install -d -o {NOBODY} '{data}'
-         {user} {programs}/initdb --no-sync --no-locale -A trust -U test '{data}'
-         echo 'host all all 198.51.100.0/24 trust' >>'{data}/pg_hba.conf'"
-    ));
-    let wrapper: Vec<_> = capable.split_whitespace().collect();
-    let mut postgres = stage.wrapped(&stage.server, &wrapper, &format!("{programs}/postgres"));
-    postgres.args(["-D", &data, "-h", &stage.ip(), "-p", &PORT.to_string()]);
-    let mut postgres = stage.serve(postgres.args(["-F", "-k", ""]));
-    postgres.wait_for_output("ready to accept connections");
-
-    let rows: String = (1..=50_000).map(|n| format!("{n}\n")).collect();
-    for _ in 0..3 {
-        let mut psql = stage.client.program(format!("{programs}/psql"));
-        psql.args([
-            "-XAt",
-            &format!("postgresql://test@{}/postgres", stage.address),
-        ]);
-        let output = run(psql.args(["-c", "select generate_series(1, 50000)"])).success();
-        assert!(output.stdout == rows);
-    }
-    backend.assert_carried(stage.client.tcp_counters());
-    stage.server.assert_began_offloaded();
-    postgres.signal(libc::SIGINT);
-    postgres.wait().success();
 }
 
 fn sshd_serves_ssh_and_scp(backend: Backend) {

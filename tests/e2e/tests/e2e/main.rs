@@ -21,6 +21,7 @@ mod prewarming;
 mod runtimes;
 mod servers;
 mod stress;
+mod take_over;
 mod threads;
 mod transfers;
 mod unprivileged;

@@ -111,10 +111,17 @@ impl Arena {
         };
         talk(random.usize(..20), &mut random);
         self.amid_retransmissions(peer, || self.hand_off(ours, FORK));
+        let (mut turns, mut no_fork) = (0, None);
         until(&format!("seed {seed} is taken over"), || {
+            // Each child of another round holds this connection too, and may follow the last at once.
+            turns += 1;
+            if turns == 30 {
+                no_fork = Some(self.no_fork.lock());
+            }
             talk(10, &mut random);
             ours.is_offloaded() || !is_preloaded()
         });
+        drop(no_fork);
         self.taken_over.fetch_add(1, SeqCst);
         talk(random.usize(..20), &mut random);
         while ends[0].sent > ends[1].received || ends[1].sent > ends[0].received {
