@@ -172,6 +172,18 @@ pub(super) fn is_chosen(link: &Link) -> bool {
     is_wanted && link.unsuitable.is_none()
 }
 
-pub(super) fn may_open_rings() -> bool {
+pub fn may_open_rings() -> bool {
     kernel::has_capability(CapabilitySet::NET_RAW)
+}
+
+/// Whether a connection that this process offloads, now or later, could be given to the kernel.
+pub fn could_hand_off() -> bool {
+    let Some(process) = Process::current() else {
+        return kernel::has_capability(CapabilitySet::NET_ADMIN);
+    };
+    let engine = process.engine();
+    match (engine.map(|it| it.host)).or_else(|| process.lineage.lock().host) {
+        Some(host) => host.can_hand_off(),
+        None => kernel::has_capability(CapabilitySet::NET_ADMIN),
+    }
 }

@@ -19,7 +19,7 @@ mod warm;
 
 use std::sync::OnceLock;
 
-pub use interfaces::before_privilege_drop;
+pub use interfaces::{before_privilege_drop, could_hand_off, may_open_rings};
 pub use open::{Epoll, Open};
 pub use process::{Process, has_warmed, is_active};
 pub use warm::refuse;

@@ -128,7 +128,7 @@ unsafe fn release_rights(pointer: *const msghdr) {
 }
 
 /// Calls `visit` with each descriptor in a message.
-unsafe fn each_right(pointer: *const msghdr, visit: impl Fn(c_int)) {
+pub(super) unsafe fn each_right(pointer: *const msghdr, visit: impl Fn(c_int)) {
     // SAFETY: see the hooks.
     let control = unsafe {
         memory::read(pointer).ok().and_then(|message| {

@@ -83,6 +83,7 @@ mod descriptor;
 mod exec;
 mod fork;
 mod io;
+mod io_uring;
 mod memory;
 mod message;
 mod opening;

@@ -8,7 +8,7 @@ use super::{process, real, signal};
 use crate::engine::{self, Process};
 use crate::sys::objects::{self, Program};
 use crate::sys::settings::{self, settings};
-use crate::sys::{arch, call, signals};
+use crate::sys::{arch, call, io_uring, signals};
 
 static IS_DONE: AtomicBool = AtomicBool::new(false);
 
@@ -28,6 +28,13 @@ extern "C" fn construct() {
         }
         match (objects::survey(), settings().prewarm) {
             (Program::Opaque(why), _) => _ = Process::get().map(|it| engine::refuse(it, &why)),
+            _ if io_uring::is_expected()
+                && engine::may_open_rings()
+                && !engine::could_hand_off() =>
+            {
+                let why = "a program with liburing needs CAP_NET_ADMIN, to hand its sockets off";
+                Process::get().map(|it| engine::refuse(it, &why));
+            }
             (_, Prewarm::Always) | (Program::Networked, Prewarm::Auto) => {
                 real::resolve_all();
                 Process::get().and_then(Process::warm);

@@ -10,7 +10,7 @@ use super::process::{before_exit, before_leaving, before_thread_exit};
 use super::{
     closing, descriptor, exec, fail, fork, io, is_claimed, memory, message, opening, process,
 };
-use super::{socket, wait};
+use super::{io_uring, socket, wait};
 use crate::descriptors::{ENTRIES, Reason};
 use crate::engine::Process;
 use crate::sys::signals::{self, KernelAction};
@@ -132,8 +132,9 @@ unsafe fn dispatch(
                 process::change_privileges(number, [a, b, c, d, e], real)
             }
             SYS_io_uring_setup if may_offload() && is_libuv_loaded() => fail(ENOSYS)? as c_long,
+            SYS_io_uring_setup => io_uring::setup(b, false, || real() as c_int).into(),
             _ => {
-                prepare(number, [a, b, c]);
+                prepare(number, [a, b, c, d]);
                 return None;
             }
         }
@@ -141,7 +142,7 @@ unsafe fn dispatch(
 }
 
 /// For the calls that we only need to get ready for.
-unsafe fn prepare(number: c_long, [a, b, c]: [usize; 3]) {
+unsafe fn prepare(number: c_long, [a, b, c, d]: [usize; 4]) {
     let forks = |flags: usize| flags & CLONE_VM as usize == 0 && ENTRIES.is_used();
     match number {
         SYS_exit_group => before_exit(),
@@ -163,7 +164,10 @@ unsafe fn prepare(number: c_long, [a, b, c]: [usize; 3]) {
         {
             before_leaving(Reason::Sandbox)
         }
-        SYS_io_uring_setup => before_leaving(Reason::IoUring),
+        // SAFETY: these take the system calls' own arguments.
+        SYS_io_uring_enter => unsafe { io_uring::before_enter(a as _, b as _, d as _) },
+        // SAFETY: as above.
+        SYS_io_uring_register => unsafe { io_uring::before_register(a as _, b as _, c, d as _) },
         _ => {}
     }
 }

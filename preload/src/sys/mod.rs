@@ -7,6 +7,7 @@ pub mod cancel;
 pub mod channel;
 pub mod heap;
 pub mod helper;
+pub mod io_uring;
 pub mod kernel;
 pub mod log;
 pub mod objects;

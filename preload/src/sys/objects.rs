@@ -6,6 +6,8 @@ use std::slice;
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 use rustix::mm::{Advice, madvise};
 
+use super::io_uring;
+
 const DT_HASH: u64 = 4;
 const DT_STRTAB: u64 = 5;
 const DT_SYMTAB: u64 = 6;
@@ -38,10 +40,13 @@ pub fn survey() -> Program {
     let mut program = Program::Plain;
     each(|object| {
         let name = object.file_name();
-        if name.starts_with(b"liburing") {
-            program = Program::Opaque(
-                "the program uses io_uring, which bypasses libc; switch that off to offload it",
-            );
+        if io_uring::is_liburing(&object) {
+            io_uring::expect();
+        } else if name.is_empty()
+            && object.imports().any(|name| name == c"socket")
+            && io_uring::enters_by_itself(&object)
+        {
+            program = Program::Opaque(io_uring::OWN_CALLS);
         } else if object.is_go() {
             program = Program::Opaque("Go programs bypass libc, and cannot be offloaded");
         } else if matches!(program, Program::Plain)
@@ -87,6 +92,17 @@ pub fn loader_path() -> Option<CString> {
     path
 }
 
+/// Of every loaded library but ours.
+pub fn library_paths() -> Vec<CString> {
+    let mut paths = Vec::new();
+    each(|object| {
+        if !object.is_ours() && !object.path().is_empty() {
+            paths.push(object.path().into());
+        }
+    });
+    paths
+}
+
 /// Maps our code and constants now rather than page by page during the first connection.
 pub fn prefault_own_pages() {
     each(|object| {
@@ -104,9 +120,9 @@ pub fn prefault_own_pages() {
 }
 
 /// Valid while the loader's lock is held, that is, within [`each`].
-struct Object<'a>(&'a dl_phdr_info);
+pub(super) struct Object<'a>(&'a dl_phdr_info);
 
-fn each<F: FnMut(Object)>(mut visit: F) {
+pub(super) fn each<F: FnMut(Object)>(mut visit: F) {
     unsafe extern "C" fn callback<F: FnMut(Object)>(
         info: *mut dl_phdr_info,
         _: usize,
@@ -138,7 +154,7 @@ impl<'a> Object<'a> {
             .filter(|path| rustix::fs::stat(path.as_c_str()).is_ok())
     }
 
-    fn file_name(&self) -> &'a [u8] {
+    pub(super) fn file_name(&self) -> &'a [u8] {
         self.path()
             .to_bytes()
             .rsplit(|&byte| byte == b'/')
@@ -157,12 +173,27 @@ impl<'a> Object<'a> {
         start..start + segment.p_memsz as usize
     }
 
+    /// How many objects the process has ever loaded.
+    pub(super) fn loaded_so_far(&self) -> u64 {
+        self.0.dlpi_adds
+    }
+
+    pub(super) fn code(&self) -> impl Iterator<Item = &'a [u8]> {
+        let wanted = libc::PF_R | libc::PF_X;
+        let segments = self.segments(libc::PT_LOAD);
+        (segments.filter(move |it| it.p_flags & wanted == wanted)).map(|segment| {
+            let start = self.range(segment).start as *const u8;
+            // SAFETY: the segment is mapped and readable.
+            unsafe { slice::from_raw_parts(start, segment.p_filesz as usize) }
+        })
+    }
+
     fn contains(&self, address: usize) -> bool {
         self.segments(libc::PT_LOAD)
             .any(|segment| self.range(segment).contains(&address))
     }
 
-    fn is_ours(&self) -> bool {
+    pub(super) fn is_ours(&self) -> bool {
         self.contains(survey as fn() -> Program as usize)
     }
 
@@ -196,7 +227,7 @@ impl<'a> Object<'a> {
             .find(|&address| self.contains(address))
     }
 
-    fn imports(&self) -> impl Iterator<Item = &'a CStr> + use<'a> {
+    pub(super) fn imports(&self) -> impl Iterator<Item = &'a CStr> + use<'a> {
         let tables = || {
             Some((
                 self.table(DT_SYMTAB)?,

@@ -157,7 +157,8 @@ impl Group {
         overflow::evacuate(self, tcp, registry);
         let others = self.share.other_slots();
         own.has_siblings = others != 0;
-        if own.has_siblings && !self.is_used.load(Relaxed) {
+        // An `accept` through io_uring would never find the clients that wait on our lanes.
+        if (own.has_siblings || sys::io_uring::is_expected()) && !self.is_used.load(Relaxed) {
             self.is_member.store(false, Relaxed);
         }
         let obstacle = self.find_obstacle(host, own.obstacle);

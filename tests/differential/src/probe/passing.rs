@@ -4,7 +4,6 @@ use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use super::call::Outcome;
 use super::net::socket_of_peer;
 use super::socket::Socket;
 use super::sys::*;
@@ -37,7 +36,7 @@ impl Rights {
 }
 
 /// Gives `send` a message that carries `fd`.
-pub fn with_rights(fd: c_int, text: &str, send: impl FnOnce(msghdr) -> Outcome) -> Outcome {
+pub fn with_rights<T>(fd: c_int, text: &str, send: impl FnOnce(msghdr) -> T) -> T {
     let (mut rights, vectors) = (Rights::of(fd), [vector(text.as_bytes())]);
     send(rights.attach(&vectors))
 }

@@ -27,7 +27,10 @@ fn the_library_exports_nothing_but_its_hooks_and_its_c_api() {
     let libc = exports(Path::new(&our_libc()));
     let header = include_str!("../../../../packaging/warmwire.h");
     let is_declared = |name: &str| name.starts_with("warmwire_") && header.contains(name);
-    let others = ours.difference(&libc).filter(|name| !is_declared(name));
+    // Some are newer than the installed liburing.
+    let is_liburings = |name: &str| name.trim_start_matches('_').starts_with("io_uring_");
+    let others = ours.difference(&libc);
+    let others = others.filter(|name| !is_declared(name) && !is_liburings(name));
     assert_eq!(others.collect::<Vec<_>>(), [""; 0]);
 }
 

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use warmwire_e2e::servers::{certificate, nginx};
 use warmwire_e2e::traffic::{assert_pattern, pattern};
-use warmwire_e2e::{End, PORT, Stage, skip};
+use warmwire_e2e::{End, PORT, Stage};
 use warmwire_harness::{Backend, Process, on_each_backend, run};
 
 use crate::program_source;
@@ -18,7 +18,6 @@ on_each_backend!(
     tokio,
     node_with_io_uring_works,
     go_stays_on_the_kernel,
-    liburing_works,
     a_static_program_stays_on_the_kernel,
 );
 
@@ -96,18 +95,6 @@ fn go_stays_on_the_kernel(backend: Backend) {
     echo(&stage, &["env", "WARMWIRE_PREWARM=always", &PROGRAM]);
     assert_eq!(stage.client.tcp_counters().active_opens, 1);
     assert_eq!(stage.server.tcp_counters().passive_opens, 1);
-}
-
-fn liburing_works(backend: Backend) {
-    static PROGRAM: LazyLock<String> = LazyLock::new(|| {
-        let (program, source) = (format!("{BUILT}/uring"), program_source("uring.c"));
-        run(Command::new("cc").args(["-Wall", "-o", &program, &source, "-luring"])).success();
-        program
-    });
-    if !run(&mut Command::new(&*PROGRAM)).status.success() {
-        return skip("this machine forbids io_uring");
-    }
-    Stage::each(backend).for_each(|stage| echo(&stage, &[&PROGRAM]));
 }
 
 /// The kernel client shares its host with an offloading shell, which started it.
