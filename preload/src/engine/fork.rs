@@ -49,27 +49,29 @@ fn share_with_child(process: &'static Process) -> Option<OwnedFd> {
     process.tell(Event::Forking);
     process.sets.note_fork();
     let fork = process.placeholders.note_fork();
-    let connections = for_each_socket(process, |open| match open {
+    let on_kernel = for_each_socket(process, |open| match open {
         Open::Inherited(inherited) => inherited.socket.before_fork(),
         _ => open.own_socket().is_some_and(Socket::before_fork),
     });
-    let engine = process.engine().filter(|_| connections > 0)?;
+    let is_on_lane = |(_, entry)| matches!(entry, Entry::Connected(_));
+    let engine = (process.engine()).filter(|_| on_kernel > 0 || ENTRIES.iter().any(is_on_lane))?;
     let expect = || process.children.expect(engine.host, fork).ok();
     let channel = process.ancestors.has_room().then(expect).flatten();
     if channel.is_none() {
-        for_each_socket(process, |open| {
-            let socket = open.own_socket().filter(|socket| !socket.is_listener());
-            socket.is_some_and(|socket| socket.hand_off(Reason::Clone))
-        });
+        for transport in process.transports {
+            transport.hand_off(Reason::Clone, &|_, _| true);
+        }
+        retire::hand_off_unconnected(process, Reason::Clone);
     }
     channel
 }
 
-/// Visits each once, however many numbers it has. Counts those for which `visit` gave true.
+/// Visits each that is not on a lane once, however many numbers it has.
+/// Counts those for which `visit` gave true.
 fn for_each_socket(process: &Process, visit: impl Fn(&Open) -> bool) -> usize {
     let is_counted = |&(fd, entry): &(RawFd, Entry)| {
         let visit_first = |open: &Open| open.file().is_lowest_number(fd) && visit(open);
-        entry.is_claimed() && process.table.inspect(fd, visit_first) == Some(true)
+        entry == Entry::Open && process.table.inspect(fd, visit_first) == Some(true)
     };
     ENTRIES.iter().filter(is_counted).count()
 }

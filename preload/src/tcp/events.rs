@@ -45,6 +45,9 @@ pub fn handle(tcp: &Tcp, event: Event) {
         }
         Event::Forking => {
             tcp.candidates.note_newest_child(u64::MAX);
+            for lane in tcp.all_lanes() {
+                lane.add_heir();
+            }
             listener::note_fork(tcp);
         }
         Event::NewestChild(fork) => tcp.candidates.note_newest_child(fork),

@@ -100,7 +100,8 @@ pub trait Socket: Send + Sync {
     /// Whether the kernel carries it, and it is busy enough to warm the process for.
     fn wants_lane(&self) -> bool;
 
-    /// Notes that a child is about to get a copy. True if it is a connection.
+    /// Notes that a child is about to get a copy of a socket that is not on a lane. True if it is a
+    /// connection.
     fn before_fork(&self) -> bool;
 
     /// The socket as a forked child has it. Only that child may call this, before it returns from

@@ -79,6 +79,10 @@ impl Connections {
         self.slab.iter().map(|(_, connection)| connection)
     }
 
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (u32, &mut Connection)> {
+        (self.slab.iter_mut()).map(|(key, connection)| (key as u32, connection))
+    }
+
     pub fn keys_where(&self, mut choose: impl FnMut(&Connection) -> bool) -> Vec<u32> {
         let chosen = self.slab.iter().filter(|(_, it)| choose(it));
         chosen.map(|(key, _)| key as u32).collect()

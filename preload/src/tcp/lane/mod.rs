@@ -126,8 +126,20 @@ impl TcpLane {
         }
     }
 
+    /// Counts in the child that is about to get every connection. From the second fork on this writes
+    /// only to shared memory, so it copies no page.
+    pub fn add_heir(&self) {
+        self.hand_off(Reason::Memory, |state| {
+            let all = state.connections.iter_mut();
+            let uncounted = all.filter_map(|(key, it)| {
+                (!state.candidates.add_heir(&mut it.attributes)).then_some(key)
+            });
+            uncounted.collect()
+        });
+    }
+
     /// Hands off the connections whose keys `choose` gives. False if one had to stay.
-    pub fn hand_off(&self, reason: Reason, choose: impl FnOnce(&State) -> Vec<u32>) -> bool {
+    pub fn hand_off(&self, reason: Reason, choose: impl FnOnce(&mut State) -> Vec<u32>) -> bool {
         let mut locked = self.lock_for_service();
         let (state, port) = locked.parts();
         let keys = choose(state).into_iter();

@@ -44,8 +44,8 @@ pub struct TcpSocket {
     /// The same, for a connection that the kernel carries for now.
     candidate: Mutex<Option<Box<Candidate>>>,
     this: Weak<Self>,
-    /// It has been through a `fork`.
-    is_shared: AtomicBool,
+    /// It came by a `fork`.
+    is_inherited: AtomicBool,
     /// It would have been taken over, had the process warmed.
     wants_lane: AtomicBool,
     /// Its key among the listeners, once it has listened.
@@ -111,7 +111,7 @@ impl TcpSocket {
             unconnected: Mutex::new(None),
             candidate: Mutex::new(None),
             this: Weak::clone(this),
-            is_shared: AtomicBool::new(false),
+            is_inherited: AtomicBool::new(false),
             wants_lane: AtomicBool::new(false),
             listener: OnceLock::new(),
         })

@@ -9,16 +9,16 @@ use crate::tcp::Tcp;
 use crate::tcp::attributes::Attributes;
 use crate::tcp::take_over::Candidate;
 
-/// Counts the child in. True if the socket is a connection that we still follow.
+/// Counts the child in. True if the socket is a candidate. The lanes count for their own connections.
 pub fn before_fork(socket: &TcpSocket) -> bool {
-    let is_counted = match socket.stage() {
-        Ok(mut stage @ (Stage::Connected(_) | Stage::OnKernel(_))) => {
-            socket.tcp.candidates.add_heir(stage.attributes())
-        }
-        _ => return false,
+    let Ok(Stage::OnKernel(mut on_kernel)) = socket.stage() else {
+        return false;
     };
-    socket.is_shared.store(true, Relaxed);
-    is_counted || !socket.leave(Reason::Memory)
+    let is_counted = (socket.tcp.candidates).add_heir(&mut on_kernel.get().attributes);
+    if !is_counted {
+        on_kernel.leave(Some(Reason::Memory));
+    }
+    is_counted
 }
 
 /// The connection as a forked child has it: a candidate, once its parent has handed it off.
@@ -48,14 +48,15 @@ pub unsafe fn inherit(socket: &TcpSocket, tcp: &'static Tcp) -> Option<Arc<TcpSo
     candidate.needs_rule_check = needs_rule_check;
     let heir = TcpSocket::new(tcp, file);
     *heir.candidate.lock() = Some(candidate);
-    heir.is_shared.store(true, Relaxed);
+    heir.is_inherited.store(true, Relaxed);
     Some(heir)
 }
 
 /// Tells the other holders of a change to the socket's options, flags or epoll watches.
 #[inline]
 pub fn note_change(socket: &TcpSocket) {
-    if socket.is_shared.load(Relaxed)
+    let has_forked = socket.file.born != socket.tcp.placeholders.forks();
+    if (has_forked || socket.is_inherited.load(Relaxed))
         && let Ok(mut stage) = socket.stage()
         && let Some(holders) = &mut stage.attributes().holders
     {
