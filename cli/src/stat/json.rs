@@ -4,19 +4,21 @@ use std::net::SocketAddr;
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use warmwire_host::stats::{Lane, Step};
+use warmwire_host::stats::{Lane, Outcome, Step, Totals};
 
-use super::process::{Process, reason, state};
+use super::process::{Process, families, reason, state};
 
 #[derive(Serialize)]
 pub struct Listing<'a> {
     processes: Vec<Entry<'a>>,
+    families: Vec<Value>,
 }
 
 #[derive(Serialize)]
 struct Entry<'a> {
     pid: u32,
     name: &'a str,
+    family: Option<u64>,
     warnings: &'a [String],
     sockets: Vec<Socket<'a>>,
     lanes: Value,
@@ -43,6 +45,7 @@ impl<'a> Listing<'a> {
     pub fn of(processes: &'a [Process]) -> Self {
         Self {
             processes: processes.iter().map(entry).collect(),
+            families: families(processes).into_iter().map(family).collect(),
         }
     }
 }
@@ -69,12 +72,38 @@ fn entry(process: &Process) -> Entry<'_> {
     Entry {
         pid: process.pid,
         name: &process.name,
+        family: process.totals.as_ref().map(|totals| totals.identity),
         warnings: &report.warnings,
         sockets: sockets.collect(),
         lanes: report.lanes.iter().map(lane).collect(),
         warm_up: &report.warm_up,
         connects: buckets.collect(),
     }
+}
+
+fn family((totals, members): (&Totals, Vec<u32>)) -> Value {
+    let sums = (Outcome::ALL.iter()).map(|&it| (it.code().to_owned(), totals.sum(it).into()));
+    let explained = totals
+        .list
+        .iter()
+        .filter(|it| it.outcome != Outcome::Offloaded);
+    let reasons = explained.map(|total| {
+        json!({
+            "outcome": total.outcome.code(),
+            "reason": total.cause.code,
+            "name": Some(&total.cause.name).filter(|name| !name.is_empty()),
+            "meaning": total.cause.text,
+            "count": total.count,
+        })
+    });
+    json!({
+        "family": totals.identity,
+        "founder": totals.founder,
+        "name": totals.founder_name,
+        "pids": members,
+        "connections": sums.collect::<Map<_, _>>(),
+        "by_reason": reasons.collect::<Value>(),
+    })
 }
 
 fn lane(lane: &Lane) -> Value {

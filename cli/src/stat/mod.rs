@@ -6,6 +6,7 @@ mod process;
 mod prometheus;
 mod text;
 
+use std::collections::HashSet;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::time::Duration;
@@ -80,6 +81,9 @@ pub fn run(arguments: &Arguments, output: &mut impl Write) -> anyhow::Result<Exi
                 write!(output, "{}", if nth > 0 { "\n" } else { "" })?;
                 text::write(output, process, arguments.summary)?;
             }
+            for (totals, _) in process::families(&processes) {
+                text::write_totals(output, totals)?;
+            }
         }
         output.flush()?;
         errors.iter().for_each(crate::report);
@@ -110,6 +114,14 @@ fn gather(named: &[u32]) -> (Vec<Process>, Vec<anyhow::Error>) {
                 if named.is_empty() => {}
             Err(error) => errors.push(anyhow!("process {pid}: {error}")),
         }
+    }
+    if named.is_empty() {
+        // A dormant process has nothing to show but its family's totals.
+        let family = |process: &Process| process.totals.as_ref().map(|it| it.identity);
+        let mut shown: HashSet<_> = (processes.iter().filter(|it| !it.is_dormant))
+            .map(family)
+            .collect();
+        processes.retain(|process| !process.is_dormant || shown.insert(family(process)));
     }
     (processes, errors)
 }

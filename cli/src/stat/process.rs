@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 
-use warmwire_host::stats::{Carrier, Lane, ObserveError, Observer, Report, Socket, descriptors};
+use warmwire_host::stats::{
+    Carrier, Lane, ObserveError, Observer, Report, Socket, Totals, descriptors,
+};
 
 use super::{PATIENCE, kernel};
 use crate::{library, program};
@@ -13,17 +15,30 @@ const UNSEEN: &str =
 
 const IDLE: &str = "the process runs without offload";
 
+const FORKED: &str = "this forked process has not used it; one that does shows who carries it";
+
 pub struct Process {
     pub pid: u32,
     pub name: String,
     pub report: Report,
+    /// Those of its family.
+    pub totals: Option<Totals>,
+    /// It was forked from a process that offloads, and has needed no lane, like a server's master.
+    pub is_dormant: bool,
 }
 
 impl Process {
     /// With `insist`, a process that publishes nothing gets a report that says why.
     pub fn observe(pid: u32, insist: bool) -> Result<Self, ObserveError> {
         let descriptors = descriptors(pid)?;
-        let (mut report, reason) = match Observer::open(pid, &descriptors) {
+        let totals = match Totals::read(pid, &descriptors) {
+            Err(ObserveError::NoSegment) => None,
+            totals => Some(totals?),
+        };
+        let observer = Observer::open(pid, &descriptors);
+        let is_dormant = totals.is_some() && matches!(observer, Err(ObserveError::NoSegment));
+        let (mut report, reason) = match observer {
+            Err(_) if is_dormant => (Report::default(), FORKED.into()),
             Ok(observer) => {
                 let report = observer.report(PATIENCE)?;
                 let reason = if report.lanes.is_empty() {
@@ -51,7 +66,13 @@ impl Process {
         report.sockets.sort_by_key(|socket| socket.fd);
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         let name = String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into();
-        Ok(Self { pid, name, report })
+        Ok(Self {
+            pid,
+            name,
+            report,
+            totals,
+            is_dormant,
+        })
     }
 
     pub fn lane_of(&self, socket: &Socket) -> Option<&Lane> {
@@ -69,6 +90,20 @@ impl Process {
         }
         counts
     }
+}
+
+/// The totals of each family once, with its members among `processes`.
+pub fn families(processes: &[Process]) -> Vec<(&Totals, Vec<u32>)> {
+    let mut families = BTreeMap::new();
+    for process in processes {
+        if let Some(totals) = &process.totals {
+            let (_, members) = families
+                .entry(totals.identity)
+                .or_insert((totals, Vec::new()));
+            members.push(process.pid);
+        }
+    }
+    families.into_values().collect()
 }
 
 /// Why a socket is not offloaded.
@@ -106,7 +141,7 @@ pub fn why_silent(pid: u32) -> String {
     match program::obstacle(format!("/proc/{pid}/exe").as_ref()) {
         Some(obstacle) => format!("the program {obstacle}"),
         None if String::from_utf8_lossy(&maps).contains(library::NAME) => {
-            "the library is loaded but not at work: the process has made no TCP socket yet, or its parent ran without offload".into()
+            "the library is loaded but not at work: the process has made no TCP socket yet".into()
         }
         None => "the library is not loaded; start the program with `warmwire run`".into(),
     }

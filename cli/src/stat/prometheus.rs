@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-use super::process::Process;
+use warmwire_host::stats::{Outcome, Totals};
+
+use super::process::{Process, families};
 use crate::table::printable;
 
 /// The samples of a metric must stand together, under its type.
@@ -16,6 +18,9 @@ pub fn write(output: &mut impl Write, processes: &[Process]) -> io::Result<()> {
     processes
         .iter()
         .for_each(|process| metrics.add_process(process));
+    for (totals, _) in families(processes) {
+        metrics.add_totals(totals);
+    }
     for (name, (kind, help, samples)) in metrics.0 {
         writeln!(output, "# HELP {name} {help}\n# TYPE {name} {kind}")?;
         samples
@@ -35,11 +40,11 @@ impl Metrics {
                 reason.is_none(),
                 quote(reason.unwrap_or_default())
             );
-            self.family("sockets", "gauge", "Open TCP sockets.")
+            self.metric("sockets", "gauge", "Open TCP sockets.")
                 .push(sample("", &labels, count));
         }
         let warm_up = report.warm_up.iter().map(|step| seconds(step.microseconds));
-        self.family("warm_up_seconds", "gauge", "Time spent warming up.")
+        self.metric("warm_up_seconds", "gauge", "Time spent warming up.")
             .push(sample("", &own, warm_up.fold(0.0, |sum, step| sum + step)));
         for lane in &report.lanes {
             let labels = format!(
@@ -49,7 +54,7 @@ impl Metrics {
                 lane.backend
             );
             let mut count = |name: &str, help, value: u64| {
-                self.family(&format!("{name}_total"), "counter", help)
+                self.metric(&format!("{name}_total"), "counter", help)
                     .push(sample("", &labels, value));
             };
             count(
@@ -73,7 +78,7 @@ impl Metrics {
                 );
             }
         }
-        let samples = self.family(
+        let samples = self.metric(
             "connect_seconds",
             "histogram",
             "Time from the SYN to the end of the handshake.",
@@ -88,7 +93,33 @@ impl Metrics {
         samples.push(sample("_count", &own, total));
     }
 
-    fn family(&mut self, name: &str, kind: &'static str, help: &'static str) -> &mut Vec<String> {
+    /// Each outcome has a sum from the start, since a counter that first appears at 1 shows no increase.
+    fn add_totals(&mut self, totals: &Totals) {
+        let own = format!(
+            "family=\"{}\",founder=\"{}\",process={}",
+            totals.identity,
+            totals.founder,
+            quote(&totals.founder_name)
+        );
+        let labels = |outcome: Outcome| format!("{own},outcome=\"{}\"", outcome.code());
+        let help = "Connections of a process and its forks, by what became of them.";
+        let sums = (Outcome::ALL.iter()).map(|&it| sample("", &labels(it), totals.sum(it)));
+        self.metric("connections_total", "counter", help)
+            .extend(sums);
+        for total in totals
+            .list
+            .iter()
+            .filter(|it| it.outcome != Outcome::Offloaded)
+        {
+            let (code, name) = (quote(&total.cause.code), quote(&total.cause.name));
+            let labels = format!("{},reason={code},name={name}", labels(total.outcome));
+            let help = "Connections of a process and its forks, by why the kernel had them.";
+            self.metric("connections_by_reason_total", "counter", help)
+                .push(sample("", &labels, total.count));
+        }
+    }
+
+    fn metric(&mut self, name: &str, kind: &'static str, help: &'static str) -> &mut Vec<String> {
         // Counters are named by the observed process.
         let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         &mut self

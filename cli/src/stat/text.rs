@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use warmwire_host::stats::{Histogram, Lane};
+use warmwire_host::stats::{Histogram, Lane, Outcome, Totals};
 
 use super::process::{Process, reason, state};
 use crate::table::{self, printable};
@@ -49,6 +49,46 @@ pub fn write(output: &mut impl Write, process: &Process, summary: bool) -> io::R
         )?;
     }
     write_connects(output, &report.connects)
+}
+
+pub fn write_totals(output: &mut impl Write, totals: &Totals) -> io::Result<()> {
+    let words = |outcome: Outcome| outcome.code().replace('_', " ");
+    let sums = Outcome::ALL.iter().map(|&it| (it, totals.sum(it)));
+    let sums = sums.filter(|&(outcome, sum)| outcome != Outcome::Refused || sum > 0);
+    let sums: Vec<_> = sums
+        .map(|(it, sum)| format!("{sum} {}", words(it)))
+        .collect();
+    writeln!(
+        output,
+        "\nConnections of process {} ({}) and its forks: {}",
+        totals.founder,
+        printable(&totals.founder_name),
+        sums.join(", ")
+    )?;
+    let explained = totals
+        .list
+        .iter()
+        .filter(|it| it.outcome != Outcome::Offloaded);
+    let mut rows = explained
+        .map(|total| {
+            let cause = &total.cause;
+            let why = match cause.name.as_str() {
+                "" => cause.text.clone(),
+                name => format!("{} ({name})", cause.text),
+            };
+            [
+                total.count.to_string(),
+                words(total.outcome),
+                cause.code.clone(),
+                why,
+            ]
+        })
+        .peekable();
+    if rows.peek().is_some() {
+        writeln!(output)?;
+        table::write(output, ["TOTAL", "OUTCOME", "REASON", "MEANING"], rows)?;
+    }
+    Ok(())
 }
 
 fn write_sockets(output: &mut impl Write, process: &Process) -> io::Result<()> {

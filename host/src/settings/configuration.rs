@@ -13,6 +13,8 @@ pub struct Configuration {
     pub settings: Settings,
     /// TCP sockets start with `TCP_NODELAY` set.
     pub tcp_nodelay: bool,
+    /// Beyond [`Settings::require`]: a `connect` or `listen` that would stay on the kernel fails.
+    pub require_all: bool,
 }
 
 impl From<Settings> for Configuration {

@@ -42,6 +42,26 @@ const SYNTAX: &str = "
 - An unknown `WARMWIRE_` variable is reported, with the nearest known name.
 - Some `VMA_`, `XLIO_` and `EF_` variables are understood too: see [migrating.md](migrating.md).
 
+## Requiring offload
+
+With `WARMWIRE_REQUIRE=all`, each refused call logs one line with the reason, and is counted as
+`refused` in [the totals](command.md#totals).
+
+| A `connect` or `listen` | With `all` |
+|---|---|
+| To or on loopback; a `connect` to another address of this host | Works: no card could carry it |
+| That the rule file keeps on the kernel | Works. Use a rule for any exception |
+| Whose handshake the kernel makes for a firewall or for want of a steered port, and that the library takes over once it is busy | Works. The connection stays on the kernel while it is idle, or if the take-over fails |
+| On the kernel for any other reason, such as an option, a route, a translation or a sandbox | Fails with `EPERM` |
+
+Nothing else fails. An open connection or listener may still be handed off, `accept` returns what the
+kernel has accepted, and TCP Fast Open connects by `sendto`. Alert on the totals for those. UDP and
+Unix sockets are not concerned.
+
+Neither `1` nor `all` binds a *helper*: a command without `CAP_NET_RAW` that descends from an
+offloaded server which has dropped root. It runs on the kernel. The library recognises one by its
+ancestors in `/proc`, so a helper that cannot see them there, or that has left them, still fails at start.
+
 ## Secure execution
 
 A setuid, setgid or file-capability program does not trust its caller's environment, and ignores:

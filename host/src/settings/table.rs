@@ -166,12 +166,20 @@ pub static TABLE: [Setting; 15] = [
     },
     Setting {
         name: "WARMWIRE_REQUIRE",
-        values: "`0` or `1`",
-        help: "Fail at start rather than run without offload, and log each socket that goes to \
-               the kernel.",
+        values: "`0`, `1` or `all`",
+        help: "With `1`, fail at start rather than run without offload, and log each socket that goes \
+               to the kernel. With `all`, a `connect` or `listen` that would stay on the kernel also \
+               fails, with `EPERM`.",
         needs_trust: false,
-        parse: |all, text| word(SWITCH, text).map(|on| all.require = on),
-        print: |all| word_for(SWITCH, &all.require).into(),
+        parse: |all, text| {
+            let is_all = text.eq_ignore_ascii_case("all");
+            (all.require, all.require_all) = (is_all || word(SWITCH, text)?, is_all);
+            Some(())
+        },
+        print: |all| match all.require_all {
+            true => "all".into(),
+            false => word_for(SWITCH, &all.require).into(),
+        },
     },
     Setting {
         name: "WARMWIRE_BYPASS_FIREWALL",

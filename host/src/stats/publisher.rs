@@ -79,12 +79,16 @@ impl Publisher {
     }
 
     /// Leaves a last report for readers, who ring no more. Its descriptor is never closed.
-    pub fn finish(mut self, report: Report) -> io::Result<()> {
+    pub fn finish(self, report: Report) -> io::Result<()> {
+        self.into_last_report(report).map(std::mem::forget)
+    }
+
+    /// Like [`finish`](Self::finish), but readers find the report only while the result lives.
+    pub fn into_last_report(mut self, report: Report) -> io::Result<Descriptor> {
         self.publish(|| report)?;
         self.header.doorbell = NO_DOORBELL;
         self.header.write(&self.segment)?;
-        std::mem::forget(self.segment);
-        Ok(())
+        Ok(self.segment)
     }
 
     /// Whether a capture is running. Its command holds a lock, which ends even if it is killed.

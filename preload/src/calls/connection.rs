@@ -9,7 +9,7 @@ use rustix::net::SocketFlags;
 
 use super::blocking::{self, Operation};
 use super::{Held, descriptors, own_process, with_socket};
-use crate::descriptors::{Description, Entries, Reason, totals};
+use crate::descriptors::{Description, Entries, Entry, Reason, totals};
 use crate::engine::{Open, Process};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::sync::Arc;
@@ -170,6 +170,8 @@ impl Accepting {
                 fd
             }
             NewSocket::Kernel(socket, reason) => {
+                let is_local = peer.ip().to_canonical().is_loopback();
+                let reason = if is_local { Reason::Local } else { reason };
                 totals::left_to_kernel(reason);
                 if made_with != self.flags {
                     let _ = rustix::io::fcntl_setfd(&socket, FdFlags::empty());
@@ -202,7 +204,11 @@ impl Operation for Accepting {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(false),
             outcome => outcome?,
         };
-        let socket = NewSocket::Kernel(socket, Reason::KernelAccepted);
+        let reason = match file.entry() {
+            Entry::Kernel(reason) => reason,
+            _ => Reason::KernelAccepted,
+        };
+        let socket = NewSocket::Kernel(socket, reason);
         self.finish(held.process, Accepted { socket, peer }, self.flags);
         Ok(true)
     }

@@ -5,6 +5,7 @@ pub mod connection;
 pub mod descriptors;
 pub mod epoll;
 pub mod files;
+pub mod kernel_tcp;
 pub mod poll;
 pub mod select;
 pub mod transfer;

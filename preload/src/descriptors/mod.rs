@@ -7,6 +7,7 @@
 
 mod entry;
 mod file;
+mod origins;
 mod placeholders;
 mod reason;
 mod reason_names;
@@ -15,6 +16,7 @@ pub mod totals;
 
 pub use entry::{Entries, Entry, Shortcut};
 pub use file::File;
+pub use origins::Origin;
 pub use placeholders::{Placeholders, Reuse, tcp_socket};
 pub use reason::Reason;
 pub use table::{Description, Table};

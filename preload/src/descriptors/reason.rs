@@ -51,6 +51,7 @@ reasons! {
     OwnPort => "it connects from a port of its own; bind to port 0 instead",
     NoPorts => "no reserved port is free for this destination",
     Limit => "a limit of the library was reached",
+    Unseen => "the library did not see it or its listener being made",
     Memory => "the process has run out of memory; check `ulimit -v`",
     Steering => "its steering rule was refused",
     Overlap => "another listener has the same port on a wider or narrower address",
@@ -167,6 +168,8 @@ impl fmt::Display for Reason {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     #[test]
@@ -180,5 +183,24 @@ mod tests {
         let again = |kind: Reason| kind.naming("TCP_MD5SIG").index();
         assert_eq!(again(Reason::SocketOption), named.index());
         assert_ne!(again(Reason::Call), named.index());
+    }
+
+    #[test]
+    fn the_manual_has_exactly_the_codes() {
+        let manual = include_str!("../../../docs/command.md");
+        let (_, rest) = manual.split_once("| Kind of cause | Codes |").unwrap();
+        let (table, _) = rest.split_once("\n\n").unwrap();
+        let listed: BTreeSet<_> = table
+            .split('`')
+            .skip(1)
+            .step_by(2)
+            .map(String::from)
+            .collect();
+        let codes: BTreeSet<_> = Reason::ALL.iter().map(|reason| reason.code()).collect();
+        let odd: Vec<_> = listed.symmetric_difference(&codes).collect();
+        assert!(
+            odd.is_empty(),
+            "docs/command.md and the reasons differ in {odd:?}"
+        );
     }
 }

@@ -3,21 +3,44 @@
 
 use std::os::fd::RawFd;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::*};
 
+use rustix::process::{Resource, getrlimit};
 use warmwire_host::stats::{Cause, Counters, Outcome, Row};
 
-use super::Reason;
+use super::{Origin, Reason};
+
+/// Below this hard limit, the program may miss the descriptor that the totals take.
+const LEAST_OPEN_FILES: u64 = 128;
 
 /// These are statics because a forked child is meant to go on counting in its parent's totals.
 static COUNTERS: OnceLock<Option<Counters>> = OnceLock::new();
 static ROWS: [OnceLock<Row>; Reason::INDICES] = [const { OnceLock::new() }; Reason::INDICES];
+/// The index of the reason for which the process offloads nothing, once it has one.
+static ENDED: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 /// Readies the totals for this process. Without them, the program runs all the same.
 pub fn start() {
     let make = || Counters::new().inspect_err(|error| tracing::info!("no totals: {error}"));
-    if let Some(counters) = COUNTERS.get_or_init(|| make().ok()) {
+    let has_room = || (getrlimit(Resource::Nofile).maximum).is_none_or(|it| it >= LEAST_OPEN_FILES);
+    if let Some(counters) = COUNTERS.get_or_init(|| has_room().then(make)?.ok()) {
         counters.prepare();
     }
+    Origin::prefault();
+}
+
+/// Notes why the process offloads no more. Counting for that reason then allocates nothing, and so
+/// needs neither the library's stack nor a system call.
+pub fn end_offload(reason: Reason) {
+    if let Some(counters) = counters() {
+        row(counters, reason);
+    }
+    ENDED.store(reason.index(), Release);
+}
+
+/// What [`end_offload`] was last given.
+pub fn why_ended() -> Option<Reason> {
+    Reason::from_index(ENDED.load(Acquire))
 }
 
 /// The file that they are in, which a forked child keeps.
@@ -38,6 +61,11 @@ pub fn left_to_kernel(reason: Reason) {
     count(Outcome::LeftToKernel, reason);
 }
 
+/// A `connect` or `listen` has failed for `WARMWIRE_REQUIRE=all`.
+pub fn refused(reason: Reason) {
+    count(Outcome::Refused, reason);
+}
+
 /// A connection has gone from a lane to the kernel.
 pub fn handed_off(reason: Reason) {
     count(Outcome::HandedOff, reason);
@@ -54,15 +82,17 @@ fn counters() -> Option<&'static Counters> {
 }
 
 fn count(outcome: Outcome, reason: Reason) {
-    let Some(counters) = counters() else {
-        return;
-    };
-    let row = ROWS[reason.index()].get_or_init(|| {
+    if let Some(counters) = counters() {
+        counters.count(outcome, row(counters, reason));
+    }
+}
+
+fn row(counters: &Counters, reason: Reason) -> Row {
+    *ROWS[reason.index()].get_or_init(|| {
         counters.row(&Cause {
             code: reason.code(),
             name: reason.name().unwrap_or_default().into(),
             text: reason.text().into(),
         })
-    });
-    counters.count(outcome, *row);
+    })
 }

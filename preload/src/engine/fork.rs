@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::ancestors::{Claim, Subject};
 use super::open::Inherited;
 use super::{Epoll, Open, Process, retire};
-use crate::descriptors::{Description, ENTRIES, Entry, Reason, totals};
+use crate::descriptors::{Description, ENTRIES, Entry, Reason};
 use crate::readiness::EpollSet;
 use crate::sys::sync::Arc;
 use crate::sys::{log, thread};
@@ -101,7 +101,7 @@ impl Forking {
         kept.extend(child.ancestors.descriptors());
         kept.extend(lineage.door.map(|door| door.descriptor()));
         kept.extend(log::descriptor());
-        kept.extend(totals::descriptor());
+        kept.extend(super::statistics::inherited());
         warmwire_ring::descriptor::close_in_child(&kept);
         Process::set_current(Some(child));
     }

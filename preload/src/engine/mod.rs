@@ -17,6 +17,7 @@ pub mod spawn;
 mod statistics;
 mod warm;
 
+use std::net::IpAddr;
 use std::sync::OnceLock;
 
 pub use interfaces::{before_privilege_drop, could_hand_off, may_open_rings};
@@ -24,8 +25,10 @@ pub use open::{Epoll, Open};
 pub use process::{Process, has_warmed, is_active};
 pub use warm::refuse;
 use warmwire_host::icmp;
+use warmwire_host::network::RouteQuery;
 use warmwire_ring::Interface;
 
+use crate::descriptors::Reason;
 use crate::lane::{Host, Lane};
 use crate::readiness::Sources;
 use crate::sys::sync::Mutex;
@@ -57,6 +60,16 @@ impl Engine {
     /// With the closed ones, which may hold connections that could not be handed off.
     fn all_lanes(&self) -> impl Iterator<Item = &'static Lane> {
         self.lanes.iter().map_while(|lane| lane.get().copied())
+    }
+
+    /// Whether it takes new sockets.
+    pub fn is_open(&self) -> bool {
+        self.host.is_open()
+    }
+
+    /// Whether the routes say that `ip` is this host.
+    pub fn is_local(&self, ip: IpAddr) -> bool {
+        self.host.route(&RouteQuery::to(ip)).err() == Some(Reason::Local)
     }
 
     /// Runs the code of a connection, so that the next real one finds it in the caches.

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Engine, Open, Process};
-use crate::descriptors::{ENTRIES, Entry, Reason};
+use crate::descriptors::{ENTRIES, Entry, Reason, totals};
 use crate::lane::Lane;
 use crate::sys::{self, kernel, signals, thread};
 use crate::transport::{Event, Usage};
@@ -145,6 +145,7 @@ pub fn before_leaving(reason: Reason) {
         return;
     };
     retire(process, reason);
+    totals::end_offload(reason);
     for (fd, _) in ENTRIES.iter() {
         match process.table.hold(fd) {
             Some(Open::Epoll(epoll)) => epoll.claim(),

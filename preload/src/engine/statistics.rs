@@ -3,12 +3,15 @@
 //! The data path only counts. All else happens on the service thread, when the command asks.
 
 use std::fmt::Display;
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
 use warmwire_host::stats::{self, CaptureWriter, Carrier, Publisher, Report, Socket, Step};
+use warmwire_ring::descriptor::Descriptor;
 
 use super::{Engine, Open, Process};
-use crate::descriptors::{ENTRIES, Entry};
+use crate::descriptors::{ENTRIES, Entry, Reason, totals};
 use crate::lane::{Host, Lane, Tap, Topic};
 use crate::sys::sync::{Arc, Mutex};
 use crate::sys::{self, Instant, log};
@@ -80,7 +83,8 @@ impl Statistics {
     }
 
     /// Leaves a last report, since the service thread will answer no more.
-    pub fn close(&self, cause: &dyn Display) {
+    pub fn close(&self, cause: &Reason) {
+        totals::end_offload(*cause);
         if let Some(segment) = self.segment.lock().take() {
             let _ = segment.publisher.finish(last_report(cause));
         }
@@ -129,9 +133,21 @@ impl Segment {
     }
 }
 
-/// Lets `warmwire stat` say why a process has no engine.
+/// The report of a process that has no engine. Its forked children have none either, for the same cause.
+static REFUSAL: OnceLock<Option<Descriptor>> = OnceLock::new();
+
+/// Lets `warmwire stat` say why a process has no engine, and count what the kernel carries for it.
 pub(super) fn publish_refusal(cause: &dyn Display) {
-    let _ = Publisher::new().and_then(|publisher| publisher.finish(last_report(cause)));
+    totals::start();
+    totals::end_offload(Reason::NoOffload);
+    let publish = || Publisher::new()?.into_last_report(last_report(cause));
+    REFUSAL.get_or_init(|| publish().ok());
+}
+
+/// The descriptors that a forked child keeps.
+pub(super) fn inherited() -> impl Iterator<Item = RawFd> {
+    let refusal = REFUSAL.get().and_then(Option::as_ref);
+    (refusal.map(AsRawFd::as_raw_fd).into_iter()).chain(totals::descriptor())
 }
 
 fn last_report(cause: &dyn Display) -> Report {

@@ -269,7 +269,6 @@ pub fn refuse(process: &Process, cause: &dyn Display) {
     settings::start_log();
     process.is_forbidden.store(true, Relaxed);
     give_up(cause);
-    totals::start();
     statistics::publish_refusal(cause);
 }
 

@@ -84,6 +84,7 @@ mod exec;
 mod fork;
 mod io;
 mod io_uring;
+mod kernel_tcp;
 mod memory;
 mod message;
 mod opening;

@@ -7,9 +7,9 @@ use libc::{sockaddr, socklen_t};
 use rustix::io::Errno;
 
 use super::opening::made;
-use super::{checked, errno, is_claimed, memory, real, startup};
+use super::{checked, errno, is_claimed, kernel_tcp, memory, real, startup};
 use crate::calls::{connection, with_socket};
-use crate::descriptors::ENTRIES;
+use crate::descriptors::Origin;
 use crate::engine;
 use crate::sys::call::{call, cancellable};
 use crate::sys::outcome::{Outcome, Stop};
@@ -75,28 +75,37 @@ hooks! {
             real::resolve_all();
             connection::socket(domain, kind, protocol)
         }));
-        ours.flatten().or_else(|| Some(made(socket::real(domain, kind, protocol)) as isize))
+        let fd = ours.flatten().unwrap_or_else(|| made(socket::real(domain, kind, protocol)) as isize);
+        kernel_tcp::note_socket(fd as c_int, domain, kind, protocol);
+        Some(fd)
     }
     fn bind(fd: c_int, pointer: *const sockaddr, len: socklen_t) -> c_int where is_claimed(fd) => {
         call(|| with_socket(fd, |held| held.socket.bind(address(pointer, len)?)).map(|()| 0))
     }
-    fn connect(fd: c_int, pointer: *const sockaddr, len: socklen_t) -> c_int where is_claimed(fd) => {
+    fn connect(fd: c_int, pointer: *const sockaddr, len: socklen_t) -> c_int where true => {
         let mut has_begun = false;
-        let ours = cancellable(|| connection::connect(fd, address(pointer, len)?, &mut has_begun).map(|()| 0));
+        let ours = || cancellable(|| connection::connect(fd, address(pointer, len)?, &mut has_begun).map(|()| 0));
+        let mut ours = is_claimed(fd).then(ours).flatten();
+        if has_begun {
+            Origin::UsedTcp.record(fd);
+        } else if ours.is_none() {
+            ours = kernel_tcp::before_connect(fd, || address(pointer, len).ok()?);
+        }
         ours.or_else(|| match connect::real(fd, pointer, len) {
             // A signal restarted the call, and the connection was made and handed off meanwhile.
             -1 if has_begun && errno().get() == libc::EISCONN => Some(0),
             result => Some(result as isize),
         })
     }
-    fn listen(fd: c_int, backlog: c_int) -> c_int where is_claimed(fd) => {
-        call(|| connection::listen(fd, backlog).map(|()| 0))
+    fn listen(fd: c_int, backlog: c_int) -> c_int where true => {
+        let ours = || is_claimed(fd).then(|| call(|| connection::listen(fd, backlog).map(|()| 0)))?;
+        Some(kernel_tcp::around_listen(fd, || ours().unwrap_or_else(|| listen::real(fd, backlog) as isize)))
     }
-    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int where ENTRIES.is_used() => {
-        take(fd, address, len, 0).or_else(|| Some(made(accept::real(fd, address, len)) as isize))
+    fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int where true => {
+        take(fd, address, len, 0).or_else(|| Some(kernel_tcp::accepted(fd, accept::real(fd, address, len))))
     }
-    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int where ENTRIES.is_used() => {
-        take(fd, address, len, flags).or_else(|| Some(made(accept4::real(fd, address, len, flags)) as isize))
+    fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int where true => {
+        take(fd, address, len, flags).or_else(|| Some(kernel_tcp::accepted(fd, accept4::real(fd, address, len, flags))))
     }
     fn shutdown(fd: c_int, how: c_int) -> c_int where is_claimed(fd) => {
         call(|| with_socket(fd, |held| held.socket.shutdown(direction(how)?)).map(|()| 0))

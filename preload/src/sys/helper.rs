@@ -10,7 +10,7 @@ pub struct Helper(JoinHandle<i32>);
 
 impl Helper {
     pub fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<Self> {
-        let builder = std::thread::Builder::new().name("warmwire".into());
+        let builder = std::thread::Builder::new().name(super::ancestry::THREAD_NAME.into());
         let mask = kernel::block_signals();
         // If the program's last thread ends first, its `atexit` handlers run on this stack.
         let spawned = builder.stack_size(512 << 10).spawn(move || {

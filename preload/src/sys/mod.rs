@@ -1,5 +1,6 @@
 //! What it takes to run inside someone else's program: a heap, stacks, locks, signals and a log.
 
+pub mod ancestry;
 pub mod arch;
 pub mod biased;
 pub mod call;

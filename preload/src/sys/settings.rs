@@ -2,19 +2,33 @@
 
 use std::sync::{LazyLock, Once};
 
+use rustix::thread::CapabilitySet;
 use warmwire_host::settings::{Complaint, Configuration, Reading};
 
-use super::log;
+use super::{ancestry, kernel, log};
 
-static READING: LazyLock<Reading> = LazyLock::new(Reading::from_env);
+static READING: LazyLock<(Configuration, Vec<Complaint>)> = LazyLock::new(read);
 
 #[inline]
 pub fn settings() -> &'static Configuration {
-    READING.configuration()
+    &READING.0
+}
+
+fn read() -> (Configuration, Vec<Complaint>) {
+    let reading = Reading::from_env();
+    let mut configuration = reading.configuration().clone();
+    // The requirement was meant for the server, whose helper commands merely inherit the variable.
+    if configuration.require
+        && !kernel::has_capability(CapabilitySet::NET_RAW)
+        && ancestry::has_unprivileged_server()
+    {
+        (configuration.require, configuration.require_all) = (false, false);
+    }
+    (configuration, reading.complaints)
 }
 
 pub fn has_mistakes() -> bool {
-    READING.complaints.iter().any(Complaint::is_mistake)
+    READING.1.iter().any(Complaint::is_mistake)
 }
 
 /// Starts the log, and reports what is wrong with the settings. Only a process that offloads, or
@@ -23,7 +37,7 @@ pub fn start_log() {
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         log::start(settings());
-        for complaint in &READING.complaints {
+        for complaint in &READING.1 {
             tracing::warn!("{complaint}");
         }
     });

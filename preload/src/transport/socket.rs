@@ -34,6 +34,9 @@ pub trait Socket: Send + Sync {
 
     fn is_listener(&self) -> bool;
 
+    /// Why a listener's new clients go to the kernel, if they do.
+    fn listener_obstacle(&self) -> Option<Reason>;
+
     /// It may skip the kernel's queues unless it is `thorough`.
     fn accept(
         &self,

@@ -33,6 +33,8 @@ impl Counters {
         fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
         let words = shared::map(&file, WORDS)?;
         words[layout::FOUNDER_AT].store(process_id() as u64, Relaxed);
+        let name: [u64; 2] = layout::pack(rustix::thread::name().unwrap_or_default().as_bytes());
+        (words[layout::FOUNDER_NAME].iter().zip(name)).for_each(|(to, it)| to.store(it, Relaxed));
         words[0].store(layout::MAGIC, Release);
         let shard = AtomicUsize::new(0);
         Ok(Self { file, words, shard })
@@ -93,4 +95,30 @@ impl Counters {
 
 fn process_id() -> usize {
     getpid().as_raw_nonzero().get() as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stats::{Totals, descriptors};
+
+    #[test]
+    fn names_beyond_the_limit_are_counted_under_their_kind() {
+        let counters = Counters::new().unwrap();
+        for name in (0..1000).chain([0]) {
+            let row = counters.row(&Cause {
+                code: "firewall".into(),
+                name: format!("ban {name:03}"),
+                text: "x".repeat(1000),
+            });
+            counters.count(Outcome::HandedOff, row);
+        }
+        let pid = std::process::id();
+        let totals = Totals::read(pid, &descriptors(pid).unwrap()).unwrap();
+        let counts = totals.list.iter().map(|it| (&*it.cause.name, it.count));
+        let counts: Vec<_> = counts.collect();
+        let unnamed = 1000 - NAMED_ROWS as u64;
+        assert_eq!(counts[..3], [("", unnamed), ("ban 000", 2), ("ban 001", 1)]);
+        assert_eq!((counts.len(), totals.founder), (NAMED_ROWS + 1, pid));
+    }
 }

@@ -1,5 +1,7 @@
 //! Where things are in the file of totals, in words of 64 bits. It is sparse, and sealed.
 
+use std::ops::Range;
+
 use super::{Cause, Outcome};
 
 /// Its name in `/proc/PID/fd`, after `/memfd:`.
@@ -8,6 +10,8 @@ pub const NAME: &str = "warmwire-totals";
 pub const MAGIC: u64 = u64::from_le_bytes(*b"wwtotal1");
 /// The word that has the id of the process that made the file.
 pub const FOUNDER_AT: usize = 1;
+/// The words that have its name, filled up with zero bytes.
+pub const FOUNDER_NAME: Range<usize> = 2..4;
 
 /// Each row counts for one cause. The first has none.
 pub const ROWS: usize = 256;
@@ -38,20 +42,23 @@ pub const fn state_at(row: usize) -> usize {
 /// What does not fit is cut off.
 pub fn encode(cause: &Cause) -> [u64; CAUSE_WORDS] {
     let parts = [&cause.code, &cause.name, &cause.text].map(|part| part.replace('\0', " "));
-    let mut words = [[0; 8]; CAUSE_WORDS];
-    for (slot, byte) in (words.as_flattened_mut().iter_mut()).zip(parts.join("\0").bytes()) {
-        *slot = byte;
-    }
+    pack(parts.join("\0").as_bytes())
+}
+
+pub fn pack<const LEN: usize>(bytes: &[u8]) -> [u64; LEN] {
+    let mut words = [[0; 8]; LEN];
+    (words.as_flattened_mut().iter_mut().zip(bytes)).for_each(|(slot, byte)| *slot = *byte);
     words.map(u64::from_le_bytes)
 }
 
-pub fn decode(words: &[u64]) -> Cause {
+/// The strings in `words`, and then empty ones.
+pub fn unpack<const COUNT: usize>(words: &[u64]) -> [String; COUNT] {
     let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
     let mut parts = bytes.split(|&byte| byte == 0);
-    let mut next = || String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
-    Cause {
-        code: next(),
-        name: next(),
-        text: next(),
-    }
+    std::array::from_fn(|_| String::from_utf8_lossy(parts.next().unwrap_or_default()).into())
+}
+
+pub fn decode(words: &[u64]) -> Cause {
+    let [code, name, text] = unpack(words);
+    Cause { code, name, text }
 }

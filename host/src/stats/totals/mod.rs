@@ -24,6 +24,8 @@ pub enum Outcome {
     HandedOff,
     /// It came from the kernel to a lane.
     TakenOver,
+    /// Its `connect` or `listen` failed, because it would have stayed on the kernel.
+    Refused,
 }
 
 impl Outcome {
@@ -33,6 +35,7 @@ impl Outcome {
         Outcome::LeftToKernel,
         Outcome::HandedOff,
         Outcome::TakenOver,
+        Outcome::Refused,
     ];
 
     /// Its label, such as `handed_off`.
@@ -42,6 +45,7 @@ impl Outcome {
             Outcome::LeftToKernel => "left_to_kernel",
             Outcome::HandedOff => "handed_off",
             Outcome::TakenOver => "taken_over",
+            Outcome::Refused => "refused",
         }
     }
 }

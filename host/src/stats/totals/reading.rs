@@ -19,6 +19,8 @@ pub struct Totals {
     pub identity: u64,
     /// The id of the first member, in its own namespace. It may have ended.
     pub founder: u32,
+    /// Its name then. It is outside text.
+    pub founder_name: String,
     /// Those that are not zero, in the order of outcome and cause.
     pub list: Vec<Total>,
 }
@@ -50,7 +52,9 @@ impl Totals {
         if words[0] != layout::MAGIC {
             return Err(ObserveError::Foreign);
         }
+        let [founder_name] = layout::unpack(&words[layout::FOUNDER_NAME]);
         Ok(Self {
+            founder_name,
             identity: fs::fstat(&file)?.st_ino,
             founder: words[layout::FOUNDER_AT] as u32,
             list: add_up(&words),

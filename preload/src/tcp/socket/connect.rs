@@ -8,7 +8,7 @@ use warmwire_host::network::RouteQuery;
 use warmwire_stack::State as Phase;
 
 use super::{Binding, Fresh, Stage, TcpSocket, Unconnected, transfer};
-use crate::descriptors::{Entry, File, Reason, totals};
+use crate::descriptors::{Entry, File, Reason};
 use crate::readiness::Watch;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::{heap, kernel};
@@ -91,7 +91,6 @@ pub fn start(socket: &TcpSocket, peer: Option<SocketAddr>) -> Outcome<bool> {
         (Stage::Unconnected(mut fresh), _) => {
             let address = peer.ok_or(Reason::Call);
             if let Err(reason) = address.and_then(|peer| send_syn(socket.tcp, &mut fresh, peer)) {
-                totals::left_to_kernel(reason);
                 fresh.connect_by_kernel(socket, peer, reason);
                 return Err(Stop::Kernel);
             }

@@ -42,6 +42,10 @@ impl Socket for TcpSocket {
         connect::listen(self, backlog)
     }
 
+    fn listener_obstacle(&self) -> Option<Reason> {
+        self.listening().ok()?.obstacle()
+    }
+
     fn is_listener(&self) -> bool {
         self.listener.get().is_some()
     }

@@ -29,7 +29,7 @@ use super::lane::{Connection, Locked};
 use super::listener::{self, Listening};
 use super::options::Linger;
 use super::take_over::{self, Candidate};
-use crate::descriptors::{Entry, File, Reason};
+use crate::descriptors::{Entry, File, Reason, totals};
 use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::settings::settings;
@@ -305,9 +305,14 @@ impl Fresh<'_> {
 
     /// Leaves the handshake with `peer` to the kernel, and perhaps only that.
     fn connect_by_kernel(mut self, socket: &TcpSocket, peer: Option<SocketAddr>, reason: Reason) {
-        if !peer.is_some_and(|peer| on_kernel::is_worth_following(socket.tcp, reason, peer)) {
+        let is_only_handshake = [Reason::FirewallHandshake, Reason::OwnPort, Reason::NoPorts];
+        if !peer.is_some_and(|peer| on_kernel::is_worth_following(socket.tcp, reason, peer))
+            || (settings().require_all && !is_only_handshake.contains(&reason))
+        {
+            // It is counted, or refused, with its real `connect`.
             return self.hand_off(reason);
         }
+        totals::left_to_kernel(reason);
         self.get().bind_placeholder();
         let mut candidate = Candidate::new(self.take(), reason);
         candidate.needs_rule_check = true;
