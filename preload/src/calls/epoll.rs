@@ -161,6 +161,10 @@ impl Wait {
         let Some(set) = (process.sets.get(real.key)).filter(|set| set.serial == real.serial) else {
             return Some(kept);
         };
+        let kept = match set.has_one_shots() {
+            true => set.lock_one_shots().settle(&mut events[..kept], &[]),
+            false => kept,
+        };
         let _ = (set.real_waiters).fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
         if kept > 0 || events.is_empty() || set.sources().is_empty() {
             return Some(kept);
@@ -203,11 +207,23 @@ fn collect_from_kernel(set: &EpollSet, result: &mut Collected) -> Outcome<()> {
     Ok(())
 }
 
-impl Condition for AnyEvent<'_> {
-    type Found = usize;
+impl AnyEvent<'_> {
+    /// Checks a set that has a one-shot watch on a listener.
+    #[cold]
+    fn check_one_shots(&mut self, thorough: bool) -> Outcome<Option<usize>> {
+        let mut one_shots = self.set.lock_one_shots();
+        loop {
+            let result = self.collect(thorough)?;
+            let kept = one_shots.settle(&mut result.events[..result.filled], &result.listeners);
+            // A source wakes us later only if it had nothing to report.
+            if kept > 0 || result.filled == 0 {
+                return Ok((kept > 0).then_some(kept));
+            }
+        }
+    }
 
-    #[inline]
-    fn check(&mut self, mut thorough: bool) -> Outcome<Option<usize>> {
+    #[inline(always)]
+    fn collect(&mut self, mut thorough: bool) -> Outcome<Collected<'_>> {
         let (set, sources) = (self.set, &self.process.sources);
         if set.has_inner_sets.load(Relaxed) {
             (self.inner, thorough) = (self.process.sets.expose_inner(sources), true);
@@ -237,7 +253,20 @@ impl Condition for AnyEvent<'_> {
         if result.filled == result.events.len() {
             set.kernel_first.store(!kernel_first, Relaxed);
         }
-        Ok((result.filled > 0).then_some(result.filled))
+        Ok(result)
+    }
+}
+
+impl Condition for AnyEvent<'_> {
+    type Found = usize;
+
+    #[inline]
+    fn check(&mut self, thorough: bool) -> Outcome<Option<usize>> {
+        if self.set.has_one_shots() {
+            return self.check_one_shots(thorough);
+        }
+        let filled = self.collect(thorough)?.filled;
+        Ok((filled > 0).then_some(filled))
     }
 
     fn sources(&self) -> SourceSet {

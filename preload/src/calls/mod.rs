@@ -1,5 +1,6 @@
 //! What each POSIX call means, whichever transport carries its socket.
 
+pub mod adopt;
 mod blocking;
 pub mod connection;
 pub mod descriptors;

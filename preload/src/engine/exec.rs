@@ -4,7 +4,7 @@ use super::{Engine, Process, retire, spawn};
 use crate::descriptors::Reason;
 use crate::lane::Lane;
 use crate::sys::thread;
-use crate::transport::Event;
+use crate::transport::{Delivery, Event};
 
 /// What the `exec` calls under way have set aside.
 #[derive(Default)]
@@ -17,11 +17,12 @@ pub(super) struct Suspension {
 /// True if [`after_failure`] is due.
 pub fn before() -> bool {
     let Some(process) = Process::current().filter(|process| process.is_self()) else {
-        spawn::hand_off_inheritable();
+        spawn::hand_off_inheritable(Delivery::Spawn);
         return false;
     };
     process.finish_warming();
-    spawn::begin();
+    thread::current().begin_spawn();
+    spawn::hand_off_inheritable(Delivery::Exec);
     let mut suspension = process.suspension.lock();
     suspension.calls += 1;
     if let Some(engine) = process.engine().filter(|_| suspension.lanes.is_none()) {

@@ -7,7 +7,7 @@ use super::ancestors::Claim;
 use crate::descriptors::{Description, ENTRIES, Entry, File, Reason};
 use crate::readiness::EpollSet;
 use crate::sys::sync::Arc;
-use crate::transport::Socket;
+use crate::transport::{Delivery, Socket};
 
 #[derive(Clone)]
 pub enum Open {
@@ -104,6 +104,17 @@ impl Open {
     /// Makes the kernel carry it. False if a connection could not be handed off.
     pub fn hand_off(&self, process: &Process, reason: Reason) -> bool {
         (self.socket(process)).is_none_or(|socket| socket.hand_off(reason))
+    }
+
+    /// Readies it for another process, which is about to get a copy.
+    pub fn deliver(&self, process: &Process, delivery: Delivery) -> bool {
+        let reason = match delivery {
+            Delivery::Fork => Reason::Fork,
+            Delivery::Exec | Delivery::Spawn => Reason::Exec,
+            Delivery::Message { .. } => Reason::Passed,
+        };
+        matches!(self, Open::Socket(socket) if socket.note_delivery(delivery))
+            || self.hand_off(process, reason)
     }
 
     /// The program is closing its last number. A child that holds the connection keeps it open.

@@ -7,7 +7,7 @@ use super::{Engine, Open, Process};
 use crate::descriptors::{ENTRIES, Entry, Reason, totals};
 use crate::lane::Lane;
 use crate::sys::{self, kernel, signals, thread};
-use crate::transport::{Event, Usage};
+use crate::transport::{Delivery, Event, Usage};
 
 /// Without hand-off: how long an ending process waits for its peers to take the last bytes.
 const DRAIN: Duration = Duration::from_secs(5);
@@ -25,8 +25,9 @@ fn own_process() -> Option<&'static Process> {
 pub(super) fn hand_off_unconnected(process: &Process, reason: Reason) {
     for (fd, _) in ENTRIES.iter().filter(|(_, entry)| *entry == Entry::Open) {
         process.table.inspect(fd, |open| {
-            let socket = open.own_socket().filter(|socket| !socket.is_listener());
-            socket.map(|socket| socket.hand_off(reason))
+            let socket = open.own_socket().filter(|socket| !socket.is_listener())?;
+            let is_delivered = reason == Reason::Fork && socket.note_delivery(Delivery::Fork);
+            Some(is_delivered || socket.hand_off(reason))
         });
     }
 }

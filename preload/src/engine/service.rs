@@ -215,6 +215,7 @@ impl Worker {
             Topic::RingFault => self.sweep(),
             Topic::KeeperGone => engine.on_keeper_death(),
             Topic::Transport => process.tell(Event::Signalled),
+            Topic::Heartbeat => process.tell(Event::Heartbeat),
             Topic::Children => process.children.serve(process),
             Topic::Statistics => engine.statistics.answer(engine),
         }

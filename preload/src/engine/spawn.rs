@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicU32, Ordering::*};
 use std::time::Duration;
 
 use super::{Open, Process};
-use crate::descriptors::{Description, ENTRIES, Reason};
+use crate::descriptors::{Description, ENTRIES};
 use crate::sys::sync::Arc;
 use crate::sys::{self, kernel, thread};
+use crate::transport::Delivery;
 
 /// The longest that a `vfork` child waits for its parent's service thread.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,11 +26,11 @@ pub(super) struct Request {
 /// Before `posix_spawn` and its kin, whose child we do not see.
 pub fn begin() {
     thread::current().begin_spawn();
-    hand_off_inheritable();
+    hand_off_inheritable(Delivery::Spawn);
 }
 
 /// Hands off the sockets that would survive an exec by the caller.
-pub fn hand_off_inheritable() {
+pub fn hand_off_inheritable(delivery: Delivery) {
     let Some(process) = Process::current() else {
         return;
     };
@@ -38,7 +39,7 @@ pub fn hand_off_inheritable() {
     let inheritable = fds.filter(|&fd| kernel::is_inheritable(fd));
     if process.is_self() {
         for fd in inheritable {
-            (process.table).inspect(fd, |open| open.hand_off(process, Reason::Exec));
+            (process.table).inspect(fd, |open| open.deliver(process, delivery));
         }
     } else {
         hand_off_for_vfork_child(process, inheritable);
@@ -75,7 +76,7 @@ impl Request {
         for &(fd, identity) in &self.files {
             let hand_off = |open: &Open| {
                 if open.file().with_fd(|fd| Ok(kernel::identity(fd))) == Ok(Some(identity)) {
-                    open.hand_off(process, Reason::Exec);
+                    open.deliver(process, Delivery::Spawn);
                 }
             };
             process.table.inspect(fd, hand_off);

@@ -7,8 +7,8 @@ use libc::{cmsghdr, mmsghdr, msghdr, ssize_t, timespec};
 
 use super::io::{self, On};
 use super::{is_claimed, memory, opening};
-use crate::calls::{Held, descriptors, with_socket};
-use crate::descriptors::{ENTRIES, Reason};
+use crate::calls::{Held, adopt, with_socket};
+use crate::descriptors::ENTRIES;
 use crate::sys::call::{aside, cancellable};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::{self, kernel};
@@ -116,11 +116,11 @@ unsafe fn has_control(pointer: *const msghdr) -> bool {
         && unsafe { (&raw const (*pointer).msg_controllen).read_unaligned() } != 0
 }
 
-/// Gives the kernel every socket that a message passes on.
-unsafe fn release_rights(pointer: *const msghdr) {
+/// Readies every socket that a message passes on.
+unsafe fn release_rights(channel: c_int, pointer: *const msghdr) {
     let release = |fd| {
         if is_claimed(fd) {
-            aside(|| descriptors::hand_off(fd, Reason::Passed));
+            aside(|| adopt::before_sending(fd, channel));
         }
     };
     // SAFETY: see the hooks.
@@ -223,7 +223,10 @@ hooks! {
         } else {
             let received = recvmsg::real(fd, message, flags);
             if received >= 0 {
-                each_right(message, |fd| _ = opening::made(fd));
+                each_right(message, |right| {
+                    opening::made(right);
+                    aside(|| adopt::received(right, fd));
+                });
             }
             Some(received)
         }
@@ -232,7 +235,7 @@ hooks! {
         if is_claimed(fd) {
             cancellable(|| transmit(On::Number(fd), message, flags))
         } else {
-            release_rights(message);
+            release_rights(fd, message);
             None
         }
     }
@@ -244,7 +247,7 @@ hooks! {
             cancellable(|| with_socket(fd, |held| send_batch(held, messages, count, flags)))
         } else {
             let messages = memory::array(messages, count.min(libc::UIO_MAXIOV as c_uint) as usize).unwrap_or_default();
-            messages.iter().filter(|message| has_control(&message.msg_hdr)).for_each(|message| release_rights(&message.msg_hdr));
+            messages.iter().filter(|message| has_control(&message.msg_hdr)).for_each(|message| release_rights(fd, &message.msg_hdr));
             None
         }
     }

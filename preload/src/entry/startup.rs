@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::*};
 use warmwire_host::settings::Prewarm;
 
 use super::{process, real, signal};
+use crate::calls::adopt;
 use crate::engine::{self, Process};
 use crate::sys::objects::{self, Program};
 use crate::sys::settings::{self, settings};
@@ -26,7 +27,9 @@ extern "C" fn construct() {
         if settings::has_mistakes() {
             settings::start_log();
         }
-        match (objects::survey(), settings().prewarm) {
+        let program = objects::survey();
+        let may_serve = matches!(program, Program::Networked);
+        match (program, settings().prewarm) {
             (Program::Opaque(why), _) => _ = Process::get().map(|it| engine::refuse(it, &why)),
             _ if io_uring::is_expected()
                 && engine::may_open_rings()
@@ -40,6 +43,10 @@ extern "C" fn construct() {
                 Process::get().and_then(Process::warm);
             }
             _ => {}
+        }
+        if may_serve {
+            real::resolve_all();
+            adopt::inherited();
         }
     });
 }

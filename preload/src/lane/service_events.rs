@@ -23,14 +23,16 @@ pub enum Topic {
     KeeperGone,
     /// One of a transport's own descriptors.
     Transport,
+    /// A transport's own timer.
+    Heartbeat,
     Children,
     Statistics,
 }
 
-const TOPICS: [Topic; 8] = {
+const TOPICS: [Topic; 9] = {
     use Topic::*;
     [
-        Timer, Network, Icmp, RingFault, KeeperGone, Transport, Children, Statistics,
+        Timer, Network, Icmp, RingFault, KeeperGone, Transport, Heartbeat, Children, Statistics,
     ]
 };
 

@@ -1,5 +1,6 @@
 //! Watches, ready lists, and spinning or sleeping on any kind of [`Source`].
 
+mod one_shot;
 mod pollers;
 mod polling;
 mod ready_list;

@@ -210,11 +210,6 @@ impl ReadyLists {
                 continue;
             };
             watch.is_armed = !watch.is_one_shot();
-            if !watch.is_armed && target.is_listener {
-                // The kernel's half of the watch is spent too.
-                let spent = libc::EPOLLONESHOT as u32;
-                set.mirror(libc::EPOLL_CTL_MOD, watch.fd, spent, watch.data);
-            }
             if !watch.is_armed || watch.events & EPOLLET as u32 != 0 {
                 watch.ticket = 0;
             } else {

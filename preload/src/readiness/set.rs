@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering::*
 use rustix::io::Result;
 use slab::Slab;
 
+use super::one_shot::OneShots;
 use super::{SourceSet, Sources};
 use crate::descriptors::File;
 use crate::sys::sync::{Arc, Mutex};
@@ -40,6 +41,7 @@ pub struct EpollSet {
     pub real_waiters: AtomicU32,
     /// Alternates, so that neither side starves when there are more events than room.
     pub kernel_first: AtomicBool,
+    pub(super) one_shots: OneShots,
 }
 
 /// One process's sets.
@@ -64,6 +66,7 @@ impl EpollSets {
             has_inner_sets: AtomicBool::new(false),
             real_waiters: AtomicU32::new(0),
             kernel_first: AtomicBool::new(false),
+            one_shots: OneShots::default(),
         });
         Arc::clone(entry.insert(set))
     }

@@ -81,6 +81,12 @@ pub fn identity(fd: RawFd) -> Option<(u64, u64)> {
     Some((status.st_dev, status.st_ino))
 }
 
+/// The process that made the other end of a Unix socket. Zero if that is unknown.
+pub fn peer_process(channel: RawFd) -> c_int {
+    // The first field of `struct ucred`.
+    get_int_option(channel, libc::SOL_SOCKET, libc::SO_PEERCRED).unwrap_or(0)
+}
+
 pub fn has_capability(capability: CapabilitySet) -> bool {
     capabilities(None).is_ok_and(|held| held.effective.contains(capability))
 }

@@ -24,6 +24,7 @@ pub fn handle(tcp: &Tcp, event: Event) {
             listener::review(tcp);
         }
         Event::Signalled => listener::review(tcp),
+        Event::Heartbeat => listener::beat(tcp),
         Event::Network(changes) => follow_network(tcp, changes),
         Event::ConfirmNeighbours => tcp.lanes().for_each(|lane| lane.update_paths(true)),
         Event::Icmp(message) => {

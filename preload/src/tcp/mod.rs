@@ -35,7 +35,7 @@ use crate::lane::{Host, Lane};
 use crate::readiness::{SourceSet, Sources, Watches};
 use crate::sys::outcome::{Attempt, Outcome};
 use crate::sys::sync::{Arc, Mutex};
-use crate::transport::{Event, Socket, Transport, Usage};
+use crate::transport::{Arrival, Event, Socket, Transport, Usage};
 
 pub struct Tcp {
     /// Its place among the process's transports.
@@ -146,6 +146,14 @@ impl Transport for Tcp {
 
     fn open(&'static self, domain: c_int, flags: SocketFlags) -> Outcome<Arc<dyn Socket>> {
         Ok(TcpSocket::open(self, domain == libc::AF_INET6, flags)?)
+    }
+
+    fn can_adopt(&self, fd: RawFd) -> bool {
+        listener::is_for_serving(fd)
+    }
+
+    fn adopt(&'static self, fd: RawFd, arrival: Arrival) -> Result<Arc<dyn Socket>, Reason> {
+        Ok(TcpSocket::adopt(self, fd, arrival)?)
     }
 
     fn try_send(&self, fd: RawFd, to: Shortcut, buffers: &[IoSlice], flags: c_int) -> Attempt {

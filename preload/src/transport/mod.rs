@@ -18,7 +18,8 @@ use std::os::fd::RawFd;
 pub use kernel_socket::{accept_from_kernel, describe_kernel_socket};
 use rustix::net::SocketFlags;
 pub use socket::{
-    Accepted, Ancillary, Blocked, Inheritance, NewSocket, Polled, SetOption, Socket, Timestamps,
+    Accepted, Ancillary, Arrival, Blocked, Delivery, Inheritance, NewSocket, Polled, SetOption,
+    Socket, Timestamps,
 };
 pub use take_overs::TAKE_OVERS;
 pub use transfer::{Receiving, Sending};
@@ -41,6 +42,12 @@ pub trait Transport: Any + Sync {
 
     /// Makes a socket, which the caller must put in the descriptor table.
     fn open(&'static self, domain: c_int, flags: SocketFlags) -> Outcome<Arc<dyn Socket>>;
+
+    /// Whether a descriptor from another process is one that it may [`adopt`](Self::adopt).
+    fn can_adopt(&self, fd: RawFd) -> bool;
+
+    /// Makes a socket of it, which the caller must put in the descriptor table.
+    fn adopt(&'static self, fd: RawFd, arrival: Arrival) -> Result<Arc<dyn Socket>, Reason>;
 
     /// The fast path: serves a whole call at once, or declines. It never fails with `EPIPE`.
     /// It must check under its lock that `fd` still leads to `shortcut`.
@@ -95,6 +102,8 @@ pub enum Event<'a> {
     Sweep,
     /// One of the transport's own descriptors has had an event.
     Signalled,
+    /// A timer that the transport has had the service thread watch has expired.
+    Heartbeat,
     Network(Changes),
     /// Have the kernel confirm each next hop, which sees none of our traffic.
     ConfirmNeighbours,

@@ -107,6 +107,12 @@ pub trait Socket: Send + Sync {
     /// connection.
     fn before_fork(&self) -> bool;
 
+    /// Notes that another process is about to get a copy. False if it must be handed off instead.
+    fn note_delivery(&self, delivery: Delivery) -> bool;
+
+    /// Notes that this process has got another copy.
+    fn note_arrival(&self, arrival: Arrival);
+
     /// The socket as a forked child has it. Only that child may call this, before it returns from
     /// `fork`. A connection that is on a lane must be handed off before the child uses it.
     fn inherit(&self, child: &mut Inheritance) -> Option<Arc<dyn Socket>>;
@@ -124,6 +130,29 @@ pub trait Socket: Send + Sync {
 
     /// Whether it is offloaded, as `warmwire.h` defines that.
     fn is_offloaded(&self) -> bool;
+}
+
+/// How a copy of a socket leaves the process.
+#[derive(Clone, Copy)]
+pub enum Delivery {
+    Fork,
+    /// To the program that replaces this one.
+    Exec,
+    /// To a child's program, by `posix_spawn` or after `vfork`.
+    Spawn,
+    /// By `SCM_RIGHTS`. `peer` is the process that `SO_PEERCRED` names, or zero.
+    Message {
+        peer: i32,
+    },
+}
+
+/// How a copy of a socket has reached the process.
+#[derive(Clone, Copy)]
+pub enum Arrival {
+    /// It was open when the program started.
+    Inherited,
+    /// As for [`Delivery::Message`].
+    Message { peer: i32 },
 }
 
 /// What a call has to wait for.

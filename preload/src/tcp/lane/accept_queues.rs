@@ -2,13 +2,15 @@
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
+use std::sync::atomic::Ordering::SeqCst;
 
 use warmwire_host::keeper::{self, Ledger};
-use warmwire_stack::{ConnectionId, ListenAddress, ListenError, ListenerId, Options, Stack};
+use warmwire_stack::{ConnectionId, Flow, ListenAddress, ListenError, ListenerId, Options, Stack};
 
-use super::{Slices, State};
+use super::{GroupPage, Slices, State};
 use crate::lane::Port;
 use crate::readiness::{READABLE, Target, Waiters, Waiting, Watch, Watches};
+use crate::sys::sync::Arc;
 
 pub struct AcceptQueue {
     pub group: u32,
@@ -22,6 +24,11 @@ pub struct AcceptQueue {
     pub wanted: Slices,
     /// Those whose SYNs we answer: the kernel is known not to see them.
     pub(super) answered: Slices,
+    /// A stopped sibling's clients, which should be steered here too.
+    pub(super) wanted_relay: Slices,
+    /// Those whose frames may be in the ring for that reason.
+    relayed: Slices,
+    page: Arc<GroupPage>,
     waiters: Waiters,
     pub(super) watches: Watches,
     /// The ledger's entries for the queue, from its head: a crash ends these connections too.
@@ -34,6 +41,7 @@ pub struct QueueSettings<'a> {
     pub address: ListenAddress,
     pub backlog: usize,
     pub options: &'a Options,
+    pub page: &'a Arc<GroupPage>,
     pub is_shared: bool,
     pub is_bound: bool,
 }
@@ -56,6 +64,17 @@ impl AcceptQueue {
     pub fn want(&mut self, slices: Slices) -> bool {
         self.answered.0 &= slices.0;
         std::mem::replace(&mut self.wanted, slices) != slices
+    }
+
+    /// Says which clients to relay to the kernel. If that is a change, the caller steers the lane
+    /// and then calls [`finish_relay`](Self::finish_relay).
+    pub fn want_relay(&mut self, slices: Slices) -> bool {
+        self.relayed.0 |= slices.0;
+        std::mem::replace(&mut self.wanted_relay, slices) != slices
+    }
+
+    pub fn finish_relay(&mut self) {
+        self.relayed = self.wanted_relay;
     }
 }
 
@@ -83,7 +102,15 @@ impl AcceptQueues {
 
     /// The queue that answers a SYN from `remote_port`, if any does.
     pub(super) fn taking(&self, listener: ListenerId, remote_port: u16) -> Option<&AcceptQueue> {
-        (self.iter()).find(|it| it.listener == listener && it.answered.contains(remote_port))
+        let answered = |it: &AcceptQueue| Slices(it.answered.0 & !it.page.relayed().load(SeqCst));
+        (self.iter()).find(|it| it.listener == listener && answered(it).contains(remote_port))
+    }
+
+    /// Whether a flow may belong to a stopped sibling.
+    pub(super) fn relays(&self, flow: &Flow) -> bool {
+        (self.iter()).any(|it| {
+            it.relayed.contains(flow.remote.port()) && it.serves(flow.local.ip(), flow.local.port())
+        })
     }
 
     /// Announces the newcomers to a queue. True if other processes share its listener.
@@ -134,6 +161,9 @@ impl State {
                 is_bound: false,
                 wanted: Slices::default(),
                 answered: Slices::default(),
+                wanted_relay: Slices::default(),
+                relayed: Slices::default(),
+                page: Arc::clone(settings.page),
                 waiters: Waiters::default(),
                 watches: Watches::default(),
                 recorded: VecDeque::with_capacity(backlog.min(63) + 1),
@@ -177,6 +207,18 @@ impl State {
             self.connections.ledger.erase(entry);
         }
         self.stack.accept(port.now, queue.listener)
+    }
+
+    /// Gives the kernel a frame of a stopped sibling's slice, if it is a SYN or the kernel has its
+    /// flow. The kernel would reset any other, which belongs to a connection of the sibling's.
+    #[cold]
+    pub(super) fn relay(&self, flow: &Flow, frame: &[u8], is_opening: bool) {
+        const ETHERNET_HEADER: usize = 14;
+        let (host, interface) = (self.lane.host, self.lane.interface.index);
+        if is_opening || (host.diag.lock().has_connection(flow, interface)).is_ok_and(|has| has) {
+            let packet = frame.get(ETHERNET_HEADER..).unwrap_or_default();
+            let _ = host.keeper.forward(interface, packet);
+        }
     }
 
     /// Resets whatever still waits in a group's queue.

@@ -3,6 +3,7 @@
 mod accept_queues;
 mod arrivals;
 mod connections;
+mod group_page;
 mod hand_off;
 mod paths;
 mod port_pool;
@@ -17,6 +18,7 @@ use std::ops::Deref;
 
 pub use accept_queues::QueueSettings;
 pub use connections::Connection;
+pub use group_page::GroupPage;
 pub use hand_off::hand_off_unaccepted;
 pub use slices::Slices;
 pub use state::State;

@@ -245,6 +245,7 @@ impl State {
         let queue = (self.queues.taking(listener, flow.remote.port())).filter(|_| is_ours);
         match queue.and_then(|queue| self.paths.back(&flow, mac, queue.is_bound)) {
             Some(path) => self.stack.handle_opening(now, frame, path),
+            None if self.queues.relays(&flow) => self.relay(&flow, frame, true),
             None => self.unmatched.pass_on(self.lane, flow, frame),
         }
     }
@@ -252,7 +253,10 @@ impl State {
     #[cold]
     fn on_unmatched(&mut self, flow: Flow, received: Received) {
         if self.arrivals.note_frame(self.lane, &flow, &received) {
-            self.unmatched.pass_on(self.lane, flow, received.frame);
+            match self.queues.relays(&flow) {
+                true => self.relay(&flow, received.frame, false),
+                false => self.unmatched.pass_on(self.lane, flow, received.frame),
+            }
         }
     }
 

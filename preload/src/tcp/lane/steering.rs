@@ -112,7 +112,8 @@ fn plan(state: &State, addresses: &[IpAddr]) -> (BTreeSet<Rule>, Vec<Flow>) {
         rules.extend(blocks.iter().map(|&block| rule(block, PortSlice::ALL)));
         for queue in (state.queues.iter()).filter(|it| it.serves(address, it.address.port)) {
             let port = PortRange::single(queue.address.port);
-            rules.extend(queue.wanted.masks().into_iter().map(|it| rule(port, it)));
+            let masks = [queue.wanted, queue.wanted_relay].map(|slices| slices.masks());
+            rules.extend(masks.into_iter().flatten().map(|it| rule(port, it)));
         }
     }
     let is_covered = |flow: &Flow| {

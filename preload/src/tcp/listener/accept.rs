@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use rustix::io::{Errno, FdFlags};
 use rustix::net::{self, SocketFlags};
+use warmwire_host::network::{NoRoute, RouteQuery};
 
 use super::{Group, Listener};
-use crate::descriptors::{File, Reason};
+use crate::descriptors::{ENTRIES, File, Reason};
 use crate::readiness::{READABLE, SourceSet};
 use crate::sys::outcome::Outcome;
 use crate::sys::sync::Arc;
@@ -47,6 +48,7 @@ impl Acceptor {
     }
 
     pub fn poll(&self, tcp: &Tcp) -> Polled {
+        self.group.habits.note_waiting();
         let has_client = tcp.lanes_in(self.lanes).any(|lane| {
             let mut state = lane.lock();
             state.wait_for_client(self.group.key);
@@ -84,6 +86,9 @@ impl Acceptor {
             true => self.try_kernel(tcp, flags)?,
             false => None,
         };
+        if accepted.is_none() && !self.file.is_nonblocking() {
+            group.habits.note_waiting();
+        }
         Ok(accepted.ok_or_else(|| Blocked {
             sources: self.lanes,
             timeout: self.options.as_ref().and_then(|it| it.receive_timeout),
@@ -119,6 +124,7 @@ impl Acceptor {
         let peer = attributes.present(remote, lane.interface.index);
         state.add(port, id, attributes, false);
         drop(locked);
+        (self.group.habits).note_accepted(|| file.fd_to_poll(), |old| ENTRIES.is_known(old));
         let socket = NewSocket::Offloaded(TcpSocket::new(tcp, file));
         Ok(Some(Accepted { socket, peer }))
     }
@@ -148,9 +154,35 @@ impl Acceptor {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             outcome => outcome?,
         };
-        let (options, reason) = (self.options.clone(), self.obstacle.unwrap_or(reason));
-        let socket = accepted_by_kernel(tcp, (socket, peer), flags, options, reason);
+        (self.group.habits).note_accepted(|| socket.as_raw_fd(), |old| ENTRIES.is_known(old));
+        let (options, reason) = (self.options.clone(), self.explain(tcp, peer, reason));
+        let frames =
+            || (tcp.lanes()).map(|lane| lane.lock_for_service().stack.counters().frames_in);
+        let is_hurried = self.group.habits.expects_busy_client(|| frames().sum());
+        let socket = accepted_by_kernel(tcp, (socket, peer), flags, options, (reason, is_hurried));
         Ok(Some(Accepted { socket, peer }))
+    }
+
+    /// Why the kernel has a connection that came from its own queue or, as `found` says, the overflow.
+    fn explain(&self, tcp: &Tcp, peer: SocketAddr, found: Reason) -> Reason {
+        let interface = match peer {
+            SocketAddr::V6(peer) => Some(peer.scope_id()).filter(|&scope| scope != 0),
+            SocketAddr::V4(_) => None,
+        };
+        let query = RouteQuery {
+            interface,
+            ..RouteQuery::to(peer.ip().to_canonical())
+        };
+        let has_lane = |index| tcp.lanes().any(|lane| lane.interface.index == index);
+        match tcp.host().map(|host| host.network.lock().route(&query)) {
+            None => Reason::NoOffload,
+            Some(Err(NoRoute::Local)) => Reason::Local,
+            Some(Ok(route)) if !has_lane(route.interface) => self
+                .obstacle
+                .filter(|&it| it == Reason::Firewall)
+                .unwrap_or(Reason::Interface),
+            _ => self.obstacle.unwrap_or(found),
+        }
     }
 
     /// Gives a connection from the overflow the flags that the caller asked for.

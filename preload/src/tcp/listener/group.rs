@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use warmwire_stack::ListenAddress;
 
+use super::habits::Habits;
+use super::relay::{self, Heartbeats};
 use super::share::Share;
-use super::{Registry, overflow, queues};
+use super::{Registry, overflow, queues, start};
 use crate::descriptors::Reason;
 use crate::lane::{Host, Topic};
-use crate::sys::sync::Mutex;
+use crate::sys::sync::{Arc, Mutex};
 use crate::sys::{self, kernel};
 use crate::tcp::Tcp;
 use crate::tcp::attributes::Attributes;
@@ -32,6 +34,7 @@ pub struct Group {
     /// When the program last accepted, and when the kernel's queue is next looked at first.
     pub accepted_at: AtomicU64,
     pub kernel_due: AtomicU64,
+    pub habits: Habits,
     /// Changed only with the registry locked, or once the group has left it.
     membership: Mutex<Membership>,
 }
@@ -42,28 +45,19 @@ struct Membership {
     is_watched: bool,
     slot: Option<u32>,
     slices: Slices,
-    has_siblings: bool,
+    /// A bit for each sibling's slot.
+    others: u64,
+    heartbeats: Heartbeats,
+    /// The slices of stopped siblings, which it steers in their place.
+    relays: Slices,
     /// Why it takes no clients.
     obstacle: Option<Reason>,
 }
 
 impl Group {
-    pub fn new(
-        key: u32,
-        address: ListenAddress,
-        device: Option<u32>,
-        reuses_port: bool,
-    ) -> io::Result<Group> {
-        let share = match reuses_port {
-            true => Share::find(&address, device)?,
-            false => Share::new()?,
-        };
-        Ok(Self::with_share(key, address, device, share))
-    }
-
     /// The group in a forked child, which is not yet a member. Adds the descriptors that it needs.
     pub fn inherit(&self, descriptors: &mut Vec<RawFd>) -> Group {
-        Self::with_share(
+        Self::new(
             self.key,
             self.address,
             self.device,
@@ -71,7 +65,7 @@ impl Group {
         )
     }
 
-    fn with_share(key: u32, address: ListenAddress, device: Option<u32>, share: Share) -> Self {
+    pub fn new(key: u32, address: ListenAddress, device: Option<u32>, share: Share) -> Self {
         Group {
             key,
             address,
@@ -81,11 +75,12 @@ impl Group {
             is_used: AtomicBool::new(false),
             accepted_at: AtomicU64::new(0),
             kernel_due: AtomicU64::new(0),
+            habits: Habits::new(),
             membership: Mutex::default(),
         }
     }
 
-    pub fn overlaps(&self, other: &ListenAddress, device: Option<u32>) -> bool {
+    fn overlaps(&self, other: &ListenAddress, device: Option<u32>) -> bool {
         let own = &self.address;
         own.port == other.port
             && ((own.ipv4 && other.ipv4) || (own.ipv6 && other.ipv6))
@@ -93,13 +88,25 @@ impl Group {
             && (self.device.zip(device)).is_none_or(|(own, other)| own == other)
     }
 
+    /// This process's other groups whose addresses overlap ours.
+    fn rivals(&self, registry: &Registry) -> Vec<Arc<Group>> {
+        let mut groups = registry.groups();
+        groups.retain(|it| it.key != self.key && self.overlaps(&it.address, it.device));
+        groups
+    }
+
+    /// Has them notice that this group has begun to listen.
+    pub fn reconcile_rivals(&self, tcp: &Tcp, registry: &mut Registry) {
+        (self.rivals(registry).iter()).for_each(|rival| rival.reconcile(tcp, registry));
+    }
+
     /// Whether any process listens on an address that overlaps ours without being the same, as
     /// `SO_REUSEPORT` allows. Only the kernel then knows whose a client is.
-    fn has_overlap(&self, host: &Host) -> bool {
+    fn has_overlap(&self, host: &Host, registry: &Registry) -> bool {
         let is_overlap = |(address, device): &(ListenAddress, Option<u32>)| {
             self.overlaps(address, *device) && (*address, *device) != (self.address, self.device)
         };
-        self.share.reuses_port()
+        (self.share.reuses_port() || !self.rivals(registry).is_empty())
             && (host.diag.lock().listeners(self.address.port))
                 .is_ok_and(|listeners| listeners.iter().any(is_overlap))
     }
@@ -110,7 +117,7 @@ impl Group {
     }
 
     pub fn has_siblings(&self) -> bool {
-        self.membership.lock().has_siblings
+        self.membership.lock().others != 0
     }
 
     /// Takes a share of the clients, if the process still offloads new sockets.
@@ -131,7 +138,7 @@ impl Group {
         }
         action();
         let membership = self.membership.lock();
-        self.share.retake(membership.slot, membership.slices);
+        (self.share).retake(membership.slot, membership.slices, membership.relays);
         drop(membership);
         if leaves {
             self.is_member.store(true, Relaxed);
@@ -140,7 +147,7 @@ impl Group {
     }
 
     pub fn withdraw(&self, tcp: &Tcp, registry: &mut Registry, reason: Reason) {
-        self.share.withdraw();
+        self.share.withdraw(reason);
         self.set_obstacle(&mut self.membership.lock(), Some(reason));
         self.reconcile(tcp, registry);
     }
@@ -156,14 +163,25 @@ impl Group {
         }
         overflow::evacuate(self, tcp, registry);
         let others = self.share.other_slots();
-        own.has_siblings = others != 0;
+        own.others = others;
+        let is_used = self.is_used.load(Relaxed);
+        if others != 0 && is_used {
+            registry.heartbeat.start(host);
+        }
         // An `accept` through io_uring would never find the clients that wait on our lanes.
-        if (own.has_siblings || sys::io_uring::is_expected()) && !self.is_used.load(Relaxed) {
+        if (others != 0 || sys::io_uring::is_expected()) && !is_used {
             self.is_member.store(false, Relaxed);
         }
-        let obstacle = self.find_obstacle(host, own.obstacle);
+        let mut listens = false;
+        for (_, listener) in
+            (registry.listeners.iter_mut()).filter(|(_, it)| it.group.key == self.key)
+        {
+            listener.backlog = start::backlog(&listener.attributes);
+            listens |= listener.backlog.is_some();
+        }
+        let obstacle = self.find_obstacle(host, registry, own.obstacle);
         self.set_obstacle(&mut own, obstacle);
-        let takes_clients = self.is_member.load(Relaxed) && obstacle.is_none();
+        let takes_clients = self.is_member.load(Relaxed) && listens && obstacle.is_none();
         own.slot = self.share.keep_slot(own.slot, takes_clients);
         let due = own.slot.map_or(Slices(0), |slot| {
             let others = others & !(1 << slot);
@@ -177,22 +195,85 @@ impl Group {
             if let Some((_, listener)) = registry.members(self.key).next() {
                 (tcp.lanes()).for_each(|lane| overflow::pass_all(self, lane, &listener.attributes));
             }
-            let _ = queues::spread(self, tcp, registry, Slices(0));
+            let _ = queues::spread(self, tcp, registry, Slices(0), false);
             self.share.release(std::mem::take(&mut own.slices));
             own.slot = self.share.keep_slot(own.slot, false);
         }
+        let duty = self.relay_duty(&own);
+        self.set_relays(tcp, registry, &mut own, duty);
+        self.publish(&own);
+        relay::recover(self, tcp, Slices(own.slices.0 & !own.relays.0));
     }
 
-    fn find_obstacle(&self, host: &Host, known: Option<Reason>) -> Option<Reason> {
+    /// Follows a change of the listeners' watches.
+    pub fn update_queues(&self, tcp: &Tcp, registry: &mut Registry) {
+        let own = self.membership.lock();
+        let _ = queues::spread(self, tcp, registry, own.slices, own.relays.0 != 0);
+    }
+
+    /// Shows the siblings that this process runs, and what they must relay if it stops.
+    fn publish(&self, own: &Membership) {
+        if let Some(slot) = own.slot {
+            let page = &self.share.page;
+            page.steered()[slot as usize].store(own.slices.0 | own.relays.0, Relaxed);
+            page.heartbeats()[slot as usize].fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Runs once a heartbeat, and takes no lane's lock unless a sibling has stopped or resumed. False
+    /// if the group needs no heartbeats.
+    pub fn beat(&self, tcp: &Tcp, registry: &mut Registry) -> bool {
+        let mut own = self.membership.lock();
+        self.publish(&own);
+        let others = own.others;
+        own.heartbeats.observe(&self.share.page, others);
+        let is_relayed = self.share.page.relayed().load(Relaxed) & own.slices.0 != 0;
+        if self.relay_duty(&own) != own.relays || is_relayed {
+            drop(own);
+            self.reconcile(tcp, registry);
+        }
+        others != 0 && self.is_used.load(Relaxed)
+    }
+
+    fn relay_duty(&self, own: &Membership) -> Slices {
+        match self.is_used.load(Relaxed) {
+            true => own.heartbeats.duty(&self.share.page, own.others, own.slot),
+            false => Slices(0),
+        }
+    }
+
+    fn set_relays(&self, tcp: &Tcp, registry: &mut Registry, own: &mut Membership, wanted: Slices) {
+        if wanted.0 | own.relays.0 == 0 {
+            return;
+        }
+        let locked = relay::begin(self, own.relays, wanted);
+        if own.relays.0 == 0 && locked.0 != 0 {
+            let port = self.address.port;
+            tracing::info!("a worker on port {port} has stopped; the kernel takes its clients");
+        }
+        own.relays = Slices(locked.0 & wanted.0);
+        let _ = queues::spread(self, tcp, registry, own.slices, true);
+        relay::steer(self, tcp, own.relays);
+        self.share.unlock_relays(Slices(locked.0 & !wanted.0));
+    }
+
+    fn find_obstacle(
+        &self,
+        host: &Host,
+        registry: &Registry,
+        known: Option<Reason>,
+    ) -> Option<Reason> {
         let is_filtered = (self.address.ipv4 && host.is_filtered(false))
             || (self.address.ipv6 && host.is_filtered(true));
+        let is_balanced = sys::now().as_nanos() < self.share.page.balanced_until().load(Relaxed);
+        let shared = self.share.obstacle();
         match known {
             Some(Reason::Steering) => known,
-            _ if self.share.is_withdrawn() => known
-                .filter(|&known| known != Reason::Firewall)
-                .or(Some(Reason::Passed)),
+            // The process that withdrew the listener knows the option's name too.
+            _ if shared.is_some() => known.filter(|_| known == shared).or(shared),
             _ if is_filtered => Some(Reason::Firewall),
-            _ => self.has_overlap(host).then_some(Reason::Overlap),
+            _ if self.has_overlap(host, registry) => Some(Reason::Overlap),
+            _ => is_balanced.then_some(Reason::Balanced),
         }
     }
 
@@ -212,17 +293,22 @@ impl Group {
     ) -> io::Result<()> {
         let kept = Slices(own.slices.0 & due.0);
         if kept != own.slices {
-            queues::spread(self, tcp, registry, kept)?;
+            queues::spread(self, tcp, registry, kept, false)?;
             self.share.release(Slices(own.slices.0 & !kept.0));
         }
         own.slices = Slices(kept.0 | self.share.acquire(Slices(due.0 & !kept.0)).0);
-        queues::spread(self, tcp, registry, own.slices)
+        self.publish(own);
+        queues::spread(self, tcp, registry, own.slices, false)
     }
 
     /// Ends this process's part, once its last listener has left the registry.
     pub fn close(&self, tcp: &Tcp, listener: &Attributes) {
         let mut own = self.membership.lock();
         own.slot = self.share.keep_slot(own.slot, false);
+        if own.relays.0 != 0 {
+            relay::steer(self, tcp, Slices(0));
+            self.share.unlock_relays(std::mem::take(&mut own.relays));
+        }
         let has_queue = |lane: &&TcpLane| lane.lock_for_service().listener(self.key).is_some();
         let lanes: Vec<&TcpLane> = tcp.all_lanes().filter(has_queue).collect();
         if self.share.is_shared() {

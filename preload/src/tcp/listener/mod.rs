@@ -5,14 +5,17 @@
 //! port, and pass on what they leave unaccepted.
 
 mod accept;
+mod deliveries;
 mod group;
+mod habits;
 mod overflow;
 mod queues;
+mod read_back;
+mod relay;
 mod rendezvous;
 mod share;
 mod start;
 
-use std::ffi::c_int;
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -21,7 +24,7 @@ use group::Group;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL};
 pub use overflow::pass_on_unaccepted;
 use slab::Slab;
-pub use start::prepare;
+pub use start::{adopt, is_for_serving, prepare};
 
 use super::Tcp;
 use super::attributes::Attributes;
@@ -29,19 +32,21 @@ use crate::descriptors::{File, Reason, Reuse};
 use crate::readiness::{Change, EpollSet, SourceSet, Watches};
 use crate::sys::sync::{Arc, MutexGuard};
 use crate::sys::thread;
-use crate::transport::Inheritance;
+use crate::transport::{Arrival, Delivery, Inheritance};
 
 /// One process's listeners.
 #[derive(Default)]
 pub struct Registry {
     listeners: Slab<Listener>,
     next_group: u32,
+    heartbeat: relay::Timer,
 }
 
 struct Listener {
     attributes: Attributes,
     group: Arc<Group>,
-    backlog: usize,
+    /// `None` while it is only bound: a master may leave `listen` to its workers.
+    backlog: Option<usize>,
     /// The lanes that it accepts from.
     lanes: SourceSet,
 }
@@ -123,10 +128,18 @@ impl Listening<'_> {
         Acceptor::new(self.listener())
     }
 
-    pub fn set_backlog(mut self, backlog: c_int) {
-        if let Some(host) = self.tcp.open_host() {
-            self.registry.listeners[self.key].backlog = start::limit_backlog(host, backlog);
-            self.reconcile();
+    /// Follows another call of `listen`.
+    pub fn note_listen(mut self) {
+        let group = self.group();
+        group.reconcile_rivals(self.tcp, &mut self.registry);
+        group.share.signal_change();
+        self.reconcile();
+    }
+
+    /// A socket that was only bound may turn out to be a client's.
+    pub fn before_connect(self) {
+        if start::backlog(&self.listener().attributes).is_none() {
+            self.leave(Reason::Fork);
         }
     }
 
@@ -136,30 +149,68 @@ impl Listening<'_> {
     }
 
     pub fn change_watch(mut self, change: &Change) -> rustix::io::Result<()> {
-        // The kernel could not disarm our half of the watch.
-        if change.operation != EPOLL_CTL_DEL && change.watch.is_one_shot() {
-            (self.group()).withdraw(self.tcp, &mut self.registry, Reason::Epoll);
+        let (group, watch) = (self.group(), &change.watch);
+        let mut one_shots = watch.set.lock_one_shots();
+        if watch.is_one_shot() {
+            one_shots.expect();
         }
         let attributes = self.attributes();
         (attributes.watches).change_in_kernel(change, &attributes.file)?;
-        self.resume_watch(&change.watch.set);
+        match change.operation {
+            EPOLL_CTL_DEL => one_shots.forget(watch, &attributes.file),
+            _ => one_shots.arm(watch, &attributes.file, group.share.overflow()),
+        }
+        self.registry.mirror_overflow(&group, &watch.set);
+        drop(one_shots);
+        self.apply_watches();
         Ok(())
     }
 
-    /// Puts the listener's watches in `set` into effect on the lanes.
-    pub fn resume_watch(mut self, set: &EpollSet) {
-        let group = self.group();
+    /// In a forked child: puts the listener's watches in an inherited set into effect on the lanes.
+    pub fn resume_watch(self, set: &EpollSet) {
+        let (group, watches) = (self.group(), &self.listener().attributes.watches);
+        // The processes that share the set could not tell each other that the watch has fired.
+        if watches.iter().any(|it| it.is_in(set) && it.is_one_shot()) {
+            return self.hand_off(Reason::Epoll);
+        }
         self.registry.mirror_overflow(&group, set);
-        group.is_used.store(true, Relaxed);
-        group.join(self.tcp, &mut self.registry);
+        self.apply_watches();
     }
 
-    /// Leaves all new clients to the kernel, in every process. Those that wait can still be accepted.
-    pub fn withdraw(mut self, reason: Reason) {
+    fn apply_watches(mut self) {
+        let group = self.group();
+        match group.is_used.swap(true, Relaxed) && group.is_member.load(Relaxed) {
+            true => group.update_queues(self.tcp, &mut self.registry),
+            false => group.join(self.tcp, &mut self.registry),
+        }
+    }
+
+    /// Leaves all new clients to the kernel, in every process, if `reason` concerns a listener. Those
+    /// that wait can still be accepted.
+    pub fn hand_off(mut self, reason: Reason) {
+        let reason = match reason.kind() {
+            // Stdio never accepts.
+            Reason::Stdio | Reason::Replaced => return,
+            Reason::Exec => return self.deliver(Delivery::Spawn),
+            Reason::Clone | Reason::Passed => Reason::UnknownHolder,
+            _ => reason,
+        };
         self.group().withdraw(self.tcp, &mut self.registry, reason);
     }
 
-    /// Like [`withdraw`](Self::withdraw), and drops the clients that wait.
+    /// Leaves new clients to the kernel until a preloaded process has claimed the copy.
+    pub fn deliver(self, delivery: Delivery) {
+        self.listener().group.share.deliver(delivery);
+        self.reconcile();
+    }
+
+    /// Claims a further copy of a listener that this process has already.
+    pub fn claim(self, arrival: Arrival) {
+        self.listener().group.share.claim(arrival);
+        self.reconcile();
+    }
+
+    /// Ends the listening for every holder, and drops the clients that wait.
     pub fn dissolve(mut self) {
         (self.group()).withdraw(self.tcp, &mut self.registry, Reason::Call);
         self.leave(Reason::Call);
@@ -186,7 +237,10 @@ impl Listening<'_> {
         let Listener {
             attributes, group, ..
         } = self.registry.listeners.remove(self.key);
-        (attributes.watches.iter()).for_each(|it| self.registry.mirror_overflow(&group, &it.set));
+        for watch in attributes.watches.iter() {
+            watch.set.lock_one_shots().forget(watch, &attributes.file);
+            self.registry.mirror_overflow(&group, &watch.set);
+        }
         if self.registry.members(group.key).next().is_some() {
             group.reconcile(self.tcp, &mut self.registry);
         } else {
@@ -235,7 +289,13 @@ pub fn leave_all(tcp: &Tcp, reason: Reason) {
         let Some((key, _)) = registry.listeners.iter().next() else {
             return;
         };
-        Listening { tcp, registry, key }.leave(reason);
+        let listening = Listening { tcp, registry, key };
+        let group = listening.group();
+        if group.share.is_shared() && ![Reason::Exit, Reason::Exec].contains(&reason) {
+            // The process goes on, and can from now on accept only from the kernel.
+            group.share.withdraw(Reason::UnknownHolder);
+        }
+        listening.leave(reason);
     }
 }
 
@@ -256,6 +316,7 @@ pub fn step_aside(tcp: &Tcp) {
 pub fn resume(tcp: &Tcp) {
     let mut registry = tcp.listeners.lock();
     for group in registry.groups() {
+        group.share.cancel_exec();
         group.join(tcp, &mut registry);
     }
 }
@@ -266,6 +327,21 @@ pub fn review(tcp: &Tcp) {
     for group in registry.groups() {
         group.share.admit();
         group.reconcile(tcp, &mut registry);
+    }
+}
+
+/// Shows siblings that this process runs, and stands in for those that do not.
+pub fn beat(tcp: &Tcp) {
+    let mut registry = tcp.listeners.lock();
+    if registry.heartbeat.has_expired() {
+        let groups = registry.groups().into_iter();
+        if groups
+            .filter(|group| group.beat(tcp, &mut registry))
+            .count()
+            == 0
+        {
+            registry.heartbeat = relay::Timer::default();
+        }
     }
 }
 

@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::{Group, Registry, queues};
-use crate::sys::{self, Instant};
+use crate::sys::{self, Instant, kernel};
 use crate::tcp::Tcp;
 use crate::tcp::attributes::Attributes;
 use crate::tcp::lane::{TcpLane, hand_off_unaccepted};
 
-/// How long a connection waits for this process before a sibling gets it.
-const UNACCEPTED: Duration = Duration::from_millis(20);
+/// How long the kernel divides the clients before the slices are tried again.
+const BALANCED: Duration = Duration::from_secs(60);
 /// A member that has left connections waiting, and has accepted none for this long, gives up its share.
 const ABSENT: Duration = Duration::from_secs(1);
 
@@ -28,12 +28,24 @@ pub(super) fn evacuate(group: &Group, tcp: &Tcp, registry: &Registry) {
 }
 
 pub(super) fn pass_all(group: &Group, lane: &TcpLane, listener: &Attributes) {
-    pass(group, lane, listener, Instant::from_nanos(u64::MAX));
+    pass(
+        group,
+        lane,
+        listener,
+        Instant::from_nanos(u64::MAX),
+        usize::MAX,
+    );
 }
 
-/// Passes on the connections that have waited since before `cutoff`. Gives how many went, and
-/// whether any remain.
-fn pass(group: &Group, lane: &TcpLane, listener: &Attributes, cutoff: Instant) -> (usize, bool) {
+/// Passes on at `most` so many connections that have waited since before `cutoff`. Gives how many
+/// went, and whether any remain.
+fn pass(
+    group: &Group,
+    lane: &TcpLane,
+    listener: &Attributes,
+    cutoff: Instant,
+    most: usize,
+) -> (usize, bool) {
     let mut passed = 0;
     loop {
         let mut locked = lane.lock_for_service();
@@ -41,7 +53,8 @@ fn pass(group: &Group, lane: &TcpLane, listener: &Attributes, cutoff: Instant) -
         let Some(since) = oldest else {
             return (passed, false);
         };
-        if since >= cutoff || !lane.host.can_hand_off() || !group.share.has_room() {
+        if since >= cutoff || passed == most || !lane.host.can_hand_off() || !group.share.has_room()
+        {
             return (passed, true);
         }
         let Some(socket) = hand_off_unaccepted(&mut locked, group.key, listener) else {
@@ -56,15 +69,24 @@ fn pass(group: &Group, lane: &TcpLane, listener: &Attributes, cutoff: Instant) -
 pub fn pass_on_unaccepted(tcp: &Tcp) {
     let mut registry = tcp.listeners.lock();
     let now = sys::now().as_nanos();
-    let cutoff = Instant::from_nanos(now.saturating_sub(UNACCEPTED.as_nanos() as u64));
     for lane in (tcp.lanes()).filter(|lane| lane.needs_ticks.swap(false, Relaxed)) {
         for group in registry.groups().iter().filter(|it| it.has_siblings()) {
             let Some((_, listener)) = registry.members(group.key).next() else {
                 continue;
             };
-            let (passed, remain) = pass(group, lane, &listener.attributes, cutoff);
+            let is_drained = || !kernel::is_ready(group.share.overflow(), libc::POLLIN);
+            let away = Duration::from_nanos(now.saturating_sub(group.accepted_at.load(Relaxed)));
+            let (wait, most) = group.habits.terms(away, is_drained);
+            let cutoff = Instant::from_nanos(now.saturating_sub(wait.as_nanos() as u64));
+            let (passed, remain) = pass(group, lane, &listener.attributes, cutoff, most);
             lane.needs_ticks.fetch_or(remain, Relaxed);
-            if passed > 0 && now > group.accepted_at.load(Relaxed) + ABSENT.as_nanos() as u64 {
+            if passed > 0 && group.habits.note_passed() {
+                let until = now + BALANCED.as_nanos() as u64;
+                group.share.page.balanced_until().store(until, Relaxed);
+                group.share.signal_change();
+                group.reconcile(tcp, &mut registry);
+            } else if passed > 0 && now > group.accepted_at.load(Relaxed) + ABSENT.as_nanos() as u64
+            {
                 group.is_member.store(false, Relaxed);
                 group.reconcile(tcp, &mut registry);
             }

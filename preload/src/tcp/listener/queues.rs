@@ -10,8 +10,14 @@ use crate::tcp::Tcp;
 use crate::tcp::lane::{QueueSettings, Slices, TcpLane};
 
 /// Steers `slices` to the lanes. With several listeners, as threads make with `SO_REUSEPORT`, each
-/// gets a lane of its own as far as there are enough.
-pub fn spread(group: &Group, tcp: &Tcp, registry: &mut Registry, slices: Slices) -> io::Result<()> {
+/// gets a lane of its own as far as there are enough. One that `relays` needs queues even without slices.
+pub fn spread(
+    group: &Group,
+    tcp: &Tcp,
+    registry: &mut Registry,
+    slices: Slices,
+    relays: bool,
+) -> io::Result<()> {
     let keys: Vec<usize> = registry.members(group.key).map(|(key, _)| key).collect();
     let is_suitable = |lane: &&TcpLane| {
         (lane.capabilities.steals || lane.host.privileges.net_admin)
@@ -26,7 +32,7 @@ pub fn spread(group: &Group, tcp: &Tcp, registry: &mut Registry, slices: Slices)
         let users = keys.iter().copied().skip(rank % parts.max(1));
         let users: Vec<usize> = users.step_by(parts.max(1)).collect();
         let is_open = lane.lock_for_service().listener(group.key).is_some();
-        if !users.is_empty() && (is_open || (rank < parts && slices.0 != 0)) {
+        if !users.is_empty() && (is_open || (rank < parts && (slices.0 != 0 || relays))) {
             open(group, registry, lane, &users, is_open)?;
             let part = match rank < parts {
                 true => Slices::part(rank as u32, parts as u32).0,
@@ -78,7 +84,8 @@ fn open(
     let settings = QueueSettings {
         group: group.key,
         address: group.address,
-        backlog: listeners().map(|listener| listener.backlog).sum(),
+        backlog: listeners().filter_map(|listener| listener.backlog).sum(),
+        page: &group.share.page,
         options: &first.options().stack,
         is_shared: group.share.is_shared(),
         is_bound: group.device.is_some(),

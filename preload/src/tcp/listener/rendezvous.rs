@@ -1,7 +1,7 @@
-//! How unrelated processes that listen on one address with `SO_REUSEPORT` find each other.
+//! How processes that serve one listener find each other, unless one has forked the other.
 //!
-//! The first binds an abstract Unix socket named after the address. Like the kernel, both sides
-//! accept only the same user, or root.
+//! The first binds an abstract Unix socket with the listener's [`Name`]. As the kernel does for
+//! `SO_REUSEPORT`, both sides accept only the same user, or root.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -21,24 +21,47 @@ pub enum Meeting {
     Joined([OwnedFd; 5]),
 }
 
-pub fn meet(address: &ListenAddress, device: Option<u32>) -> io::Result<Meeting> {
-    let ListenAddress {
-        port,
-        address,
-        ipv4,
-        ipv6,
-    } = address;
-    let name = format!("warmwire/1/{port}/{address:?}/{ipv4}/{ipv6}/{device:?}");
-    let name = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
+pub enum Name {
+    /// For `SO_REUSEPORT`, with the interface that the listener is bound to.
+    Address(ListenAddress, Option<u32>),
+    /// The socket's inode.
+    Socket(u64),
+}
+
+impl Name {
+    fn to_address(&self) -> rustix::io::Result<SocketAddrUnix> {
+        let name = match self {
+            Name::Address(it, device) => {
+                let (port, address, ipv4, ipv6) = (it.port, it.address, it.ipv4, it.ipv6);
+                format!("warmwire/1/{port}/{address:?}/{ipv4}/{ipv6}/{device:?}")
+            }
+            Name::Socket(inode) => format!("warmwire/1/socket/{inode}"),
+        };
+        SocketAddrUnix::new_abstract_name(name.as_bytes())
+    }
+}
+
+fn new_socket() -> rustix::io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
+}
+
+/// The socket on which to admit others, unless the name is taken.
+pub fn open(name: &Name) -> rustix::io::Result<OwnedFd> {
+    let socket = new_socket()?;
+    net::bind(&socket, &name.to_address()?)?;
+    net::listen(&socket, 128)?;
+    Ok(socket)
+}
+
+pub fn meet(name: &Name) -> io::Result<Meeting> {
     // The first may be between its bind and its listen, or the last may be leaving.
     for _ in 0..8 {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
-        if net::bind(&socket, &name).is_ok() {
-            net::listen(&socket, 128)?;
+        if let Ok(socket) = open(name) {
             return Ok(Meeting::First(socket));
         }
-        if net::connect(&socket, &name).is_ok() {
+        let socket = new_socket()?;
+        if net::connect(&socket, &name.to_address()?).is_ok() {
             if !is_trusted(socket.as_fd()) {
                 return Err(Errno::ACCESS.into());
             }

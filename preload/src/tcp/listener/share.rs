@@ -1,74 +1,85 @@
 //! What the processes that hold a listener have in common.
 //!
-//! Each member has a slot, and some of the slices of clients. Both are record locks on an empty file, so the kernel arbitrates them and frees those
-//! of a process that dies.
+//! Each member has a slot, and some of the slices of clients. Both are record locks on a file, so the
+//! kernel arbitrates them and frees those of a process that dies. The file holds the [`GroupPage`].
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::time::Duration;
 
-use libc::{F_GETLK, F_SETLK, F_UNLCK, F_WRLCK};
+use libc::{F_GETLK, F_RDLCK, F_SETLK, F_UNLCK, F_WRLCK};
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::sockopt;
 use warmwire_ring::descriptor::Descriptor;
-use warmwire_stack::ListenAddress;
 
-use super::rendezvous::{self, Meeting};
-use crate::sys::{channel, kernel};
-use crate::tcp::lane::Slices;
+use super::deliveries::{Deliveries, Ids};
+use super::rendezvous::{self, Meeting, Name};
+use crate::descriptors::Reason;
+use crate::sys::shared_words::SharedWords;
+use crate::sys::sync::{Arc, Mutex};
+use crate::sys::{self, Instant, channel, kernel};
+use crate::tcp::lane::{GroupPage, Slices};
+use crate::transport::{Arrival, Delivery};
 
 /// Where each kind of lock lies in the file.
 const SLOTS: u32 = 0;
 const SLICES: u32 = 64;
 const ACCEPTING: u32 = 128;
+/// Those who relay a slice share this lock.
+const RELAYS: u32 = 192;
+
+/// A process that holds the lock on the kernel's queue for this long has been stopped.
+const LONGEST_TURN: Duration = Duration::from_millis(100);
 
 /// Room for a few thousand connections.
 const OVERFLOW_BYTES: usize = 2 << 20;
 
 pub struct Share {
-    /// Not empty once the group is withdrawn. Closing any copy of it frees all our locks.
+    /// Closing any copy of it frees all our locks.
     file: Descriptor,
+    pub page: Arc<GroupPage>,
     /// An eventfd that is written after each change. Nobody reads it, so it is watched edge-triggered.
     changed: Descriptor,
     /// The two ends of a queue of kernel sockets that wait to be accepted.
     overflow_in: Descriptor,
     overflow_out: Descriptor,
-    /// Where unrelated processes with `SO_REUSEPORT` ask for all of these.
+    /// Where processes that did not get them by `fork` ask for all of these.
     rendezvous: Option<Descriptor>,
+    /// Other sockets may have its address.
+    reuses_port: bool,
     is_shared: AtomicBool,
     /// Record locks do not exclude a process's own threads.
     is_accepting: AtomicBool,
+    /// The turn on the kernel's queue that we last found under way, and when we first did.
+    refused: Mutex<Option<(u64, Instant)>>,
 }
 
 impl Share {
-    pub(super) fn new() -> io::Result<Share> {
+    pub(super) fn new(name: &Name, rendezvous: Option<OwnedFd>) -> io::Result<Share> {
         let (overflow_in, overflow_out) = channel::pair()?;
         let _ = sockopt::set_socket_send_buffer_size_force(&overflow_in, OVERFLOW_BYTES)
             .or_else(|_| sockopt::set_socket_send_buffer_size(&overflow_in, OVERFLOW_BYTES));
         let changed = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Share::from_parts(
             [
-                memfd_create("warmwire-listener", MemfdFlags::CLOEXEC)?,
+                SharedWords::file("warmwire-listener")?,
                 changed,
                 overflow_in,
                 overflow_out,
             ],
-            None,
+            name,
+            rendezvous,
         )
     }
 
-    /// The share of whoever already listens here with `SO_REUSEPORT`, or a new one.
-    pub(super) fn find(address: &ListenAddress, device: Option<u32>) -> io::Result<Share> {
-        match rendezvous::meet(address, device)? {
-            Meeting::First(socket) => Ok(Share {
-                rendezvous: Some(Descriptor::keep(socket)?),
-                ..Share::new()?
-            }),
+    /// The share of whoever already has this name, or a new one.
+    pub(super) fn find(name: &Name) -> io::Result<Share> {
+        match rendezvous::meet(name)? {
+            Meeting::First(socket) => Share::new(name, Some(socket)),
             Meeting::Joined([file, changed, overflow_in, overflow_out, socket]) => {
-                let share =
-                    Share::from_parts([file, changed, overflow_in, overflow_out], Some(socket))?;
+                let parts = [file, changed, overflow_in, overflow_out];
+                let share = Share::from_parts(parts, name, Some(socket))?;
                 share.mark_shared();
                 Ok(share)
             }
@@ -77,9 +88,13 @@ impl Share {
 
     fn from_parts(
         [file, changed, overflow_in, overflow_out]: [OwnedFd; 4],
+        name: &Name,
         rendezvous: Option<OwnedFd>,
     ) -> io::Result<Share> {
         Ok(Share {
+            page: Arc::new(GroupPage(SharedWords::map(&file)?)),
+            reuses_port: matches!(name, Name::Address(..)),
+            refused: Mutex::default(),
             file: Descriptor::keep(file)?,
             changed: Descriptor::keep(changed)?,
             overflow_in: Descriptor::keep(overflow_in)?,
@@ -127,7 +142,7 @@ impl Share {
     }
 
     pub(super) fn reuses_port(&self) -> bool {
-        self.rendezvous.is_some()
+        self.reuses_port
     }
 
     pub(super) fn is_shared(&self) -> bool {
@@ -136,7 +151,7 @@ impl Share {
 
     /// Whether other processes may hold it, and only by holding the very same listener.
     pub(super) fn is_inherited_only(&self) -> bool {
-        self.is_shared() && self.rendezvous.is_none()
+        self.is_shared() && !self.reuses_port
     }
 
     /// The share in a forked child, which leaks the parent's. Adds the descriptors that it needs.
@@ -146,6 +161,9 @@ impl Share {
         let take = |descriptor: &Descriptor| unsafe { std::ptr::read(descriptor) };
         Share {
             file: take(&self.file),
+            page: Arc::clone(&self.page),
+            reuses_port: self.reuses_port,
+            refused: Mutex::default(),
             changed: take(&self.changed),
             overflow_in: take(&self.overflow_in),
             overflow_out: take(&self.overflow_out),
@@ -155,13 +173,47 @@ impl Share {
         }
     }
 
-    pub(super) fn withdraw(&self) {
-        let _ = rustix::fs::ftruncate(&self.file, 1);
+    /// Leaves all new clients to the kernel, for good. Any other reason outweighs an unknown holder,
+    /// which alone would let connections be taken over.
+    pub(super) fn withdraw(&self, reason: Reason) {
+        let word = |reason: Reason| reason.kind().index() as u64 + 1;
+        let _ = self.page.withdrawn().fetch_update(SeqCst, SeqCst, |old| {
+            (old == 0 || old == word(Reason::UnknownHolder)).then_some(word(reason))
+        });
         self.signal_change();
     }
 
-    pub(super) fn is_withdrawn(&self) -> bool {
-        rustix::fs::fstat(&self.file).is_ok_and(|status| status.st_size > 0)
+    /// Why no process may steer the listener, if that is so.
+    pub(super) fn obstacle(&self) -> Option<Reason> {
+        match self.page.withdrawn().load(SeqCst).checked_sub(1) {
+            Some(index) => Some(*Reason::ALL.get(index as usize).unwrap_or(&Reason::Passed)),
+            None if !Deliveries(self.page.deliveries()).is_empty() => Some(Reason::UnknownHolder),
+            None => None,
+        }
+    }
+
+    /// Notes that a copy of the listener is about to leave this process.
+    pub(super) fn deliver(&self, delivery: Delivery) {
+        self.mark_shared();
+        match Deliveries(self.page.deliveries()).add(delivery, kernel::process_id()) {
+            true => self.signal_change(),
+            false => self.withdraw(Reason::UnknownHolder),
+        }
+    }
+
+    /// Notes that this process's `exec` has failed.
+    pub(super) fn cancel_exec(&self) {
+        if Deliveries(self.page.deliveries()).strike_execs(kernel::process_id()) {
+            self.signal_change();
+        }
+    }
+
+    /// Notes that a copy has reached this process. False if no preloaded process sent it here.
+    pub(super) fn claim(&self, arrival: Arrival) -> bool {
+        self.mark_shared();
+        let was_expected = Deliveries(self.page.deliveries()).claim(arrival, Ids::current());
+        self.signal_change();
+        was_expected
     }
 
     /// A bit for each slot that another process has.
@@ -185,6 +237,7 @@ impl Share {
             _ => slot,
         };
         if let (Some(slot), None) = (slot, new) {
+            self.page.steered()[slot as usize].store(0, Relaxed);
             self.set_lock(F_UNLCK, SLOTS + slot);
         }
         if new != slot {
@@ -195,15 +248,12 @@ impl Share {
 
     /// Gives those of `slices` that were free.
     pub(super) fn acquire(&self, slices: Slices) -> Slices {
-        Slices(
-            bits(slices)
-                .filter(|slice| self.set_lock(F_WRLCK, SLICES + slice))
-                .fold(0, |set, slice| set | 1 << slice),
-        )
+        self.set_locks(F_WRLCK, SLICES, slices)
     }
 
     /// Locks again what nobody else can have taken.
-    pub(super) fn retake(&self, slot: Option<u32>, slices: Slices) {
+    pub(super) fn retake(&self, slot: Option<u32>, slices: Slices, relays: Slices) {
+        self.lock_relays(relays);
         if let Some(slot) = slot {
             self.set_lock(F_WRLCK, SLOTS + slot);
         }
@@ -215,13 +265,27 @@ impl Share {
     }
 
     pub(super) fn release(&self, slices: Slices) {
-        if bits(slices)
-            .filter(|slice| self.set_lock(F_UNLCK, SLICES + slice))
-            .count()
-            > 0
-        {
+        if self.set_locks(F_UNLCK, SLICES, slices).0 != 0 {
             self.signal_change();
         }
+    }
+
+    /// Gives those of `slices` that may be relayed now: their owner is not taking them back.
+    pub(super) fn lock_relays(&self, slices: Slices) -> Slices {
+        self.set_locks(F_RDLCK, RELAYS, slices)
+    }
+
+    pub(super) fn unlock_relays(&self, slices: Slices) {
+        if self.set_locks(F_UNLCK, RELAYS, slices).0 != 0 {
+            self.signal_change();
+        }
+    }
+
+    /// Runs `action` on those of `slices` that no other process relays, and lets none begin meanwhile.
+    pub(super) fn without_relays(&self, slices: Slices, action: impl FnOnce(Slices)) {
+        let free = self.set_locks(F_WRLCK, RELAYS, slices);
+        action(free);
+        self.set_locks(F_UNLCK, RELAYS, free);
     }
 
     /// Runs `action` unless another thread or process is accepting from the kernel's queue.
@@ -229,10 +293,27 @@ impl Share {
         if self.is_accepting.swap(true, Acquire) {
             return None;
         }
-        let result = self.set_lock(F_WRLCK, ACCEPTING).then(action);
-        self.set_lock(F_UNLCK, ACCEPTING);
+        let is_locked = self.set_lock(F_WRLCK, ACCEPTING);
+        if is_locked {
+            self.page.accept_turns().fetch_add(1, Relaxed);
+        }
+        let result = (is_locked || self.is_turn_stuck()).then(action);
+        if is_locked {
+            self.set_lock(F_UNLCK, ACCEPTING);
+        }
         self.is_accepting.store(false, Release);
+        if result.is_none() {
+            // The caller will try again at once, and the lock's holder may be waiting for this core.
+            rustix::thread::sched_yield();
+        }
         result
+    }
+
+    fn is_turn_stuck(&self) -> bool {
+        let (turn, now) = (self.page.accept_turns().load(Relaxed), sys::now());
+        let mut refused = self.refused.lock();
+        refused.take_if(|(known, _)| *known != turn);
+        now > refused.get_or_insert((turn, now)).1 + LONGEST_TURN
     }
 
     /// Readable while a connection waits in the overflow.
@@ -261,11 +342,17 @@ impl Share {
         Ok(socket)
     }
 
+    /// Sets one lock for each slice, from byte `first` on. Gives the slices for which that worked.
+    fn set_locks(&self, kind: i32, first: u32, slices: Slices) -> Slices {
+        let done = bits(slices).filter(|slice| self.set_lock(kind, first + slice));
+        Slices(done.fold(0, |set, slice| set | 1 << slice))
+    }
+
     fn set_lock(&self, kind: i32, byte: u32) -> bool {
         kernel::record_lock(self.file.as_raw_fd(), F_SETLK, kind, byte, 1).is_ok()
     }
 
-    fn signal_change(&self) {
+    pub(super) fn signal_change(&self) {
         if self.is_shared() {
             let _ = rustix::io::write(&self.changed, &1u64.to_ne_bytes());
         }

@@ -1,35 +1,104 @@
-//! Decides whether a new listener can be offloaded, and finds its group.
+//! Decides whether a listener, new or from another process, can be offloaded, and finds its group.
 
-use std::ffi::c_int;
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rustix::net::sockopt;
 use warmwire_stack::ListenAddress;
 
-use super::{Group, Listener, Registry};
+use super::rendezvous::{self, Name};
+use super::share::Share;
+use super::{Group, Listener, Registry, read_back};
 use crate::descriptors::Reason;
-use crate::lane::Host;
 use crate::readiness::SourceSet;
 use crate::sys::kernel;
 use crate::sys::sync::{Arc, MutexGuard};
 use crate::tcp::attributes::Attributes;
 use crate::tcp::socket::is_on;
 use crate::tcp::{Tcp, rule_file};
+use crate::transport::Arrival;
+
+// The values of `tcpi_state`.
+const TCP_CLOSE: u8 = 7;
+const TCP_LISTEN: u8 = 10;
 
 /// A listener that has a group, with the registry locked.
 pub struct Prepared<'a> {
     tcp: &'a Tcp,
-    host: &'static Host,
     registry: MutexGuard<'a, Registry>,
     group: Arc<Group>,
 }
 
-pub(super) fn limit_backlog(host: &Host, backlog: c_int) -> usize {
-    (backlog as u32).min(host.defaults.somaxconn) as usize
+/// A TCP socket's state, and its backlog if that is a listener's.
+fn state(fd: RawFd) -> Option<(u8, usize)> {
+    /// Where `struct tcp_info` has a listener's backlog.
+    const SACKED: usize = 28;
+    let mut info = [0; SACKED + 4];
+    kernel::get_option(fd, libc::IPPROTO_TCP, libc::TCP_INFO, &mut info).ok()?;
+    Some((info[0], u32::from_ne_bytes(*info.last_chunk()?) as usize))
 }
 
-/// The socket's placeholder listens already.
+/// `None` unless it listens. Any of its holders can change either.
+pub(super) fn backlog(listener: &Attributes) -> Option<usize> {
+    match listener.file.with_fd(|fd| Ok(state(fd))) {
+        Ok(Some((TCP_LISTEN, backlog))) => Some(backlog),
+        _ => None,
+    }
+}
+
+/// Whether `fd` is a TCP socket that listens, or that is bound as a server binds one.
+pub fn is_for_serving(fd: RawFd) -> bool {
+    let socket = kernel::borrow(fd);
+    let is_on = |name| kernel::get_int_option(fd, libc::SOL_SOCKET, name) == Ok(1);
+    let has_port = || {
+        (rustix::net::getsockname(socket).and_then(SocketAddr::try_from))
+            .is_ok_and(|address| address.port() != 0)
+    };
+    let is_ready = match state(fd) {
+        Some((TCP_LISTEN, _)) => true,
+        Some((TCP_CLOSE, _)) => {
+            (is_on(libc::SO_REUSEADDR) || is_on(libc::SO_REUSEPORT)) && has_port()
+        }
+        _ => false,
+    };
+    // Multipath TCP answers the same questions.
+    is_ready && sockopt::socket_protocol(socket) == Ok(Some(rustix::net::ipproto::TCP))
+}
+
+/// For a socket that this process made. Its placeholder is bound already.
 pub fn prepare<'a>(tcp: &'a Tcp, socket: &Attributes) -> Result<Prepared<'a>, Reason> {
+    find_group(tcp, socket, |name| match name {
+        Name::Address(..) => Share::find(name),
+        Name::Socket(_) => Share::new(name, rendezvous::open(name).ok()),
+    })
+}
+
+/// Adds a listener that came from another process, and gives its key. This process takes a share of
+/// the clients once the program accepts or waits.
+pub fn adopt(tcp: &Tcp, mut attributes: Attributes, arrival: Arrival) -> Result<usize, Reason> {
+    let host = tcp.open_host().ok_or(Reason::NoOffload)?;
+    let options = read_back::options(host, attributes.file.fd_to_poll(), &mut attributes)?;
+    // Without the others' share, the delivery stands, and so they too leave clients to the kernel.
+    let find = |name: &Name| Share::find(name).or_else(|_| Share::new(name, None));
+    let mut prepared = find_group(tcp, &attributes, find)?;
+    let (key, group) = (prepared.insert(attributes), &prepared.group);
+    if let Err(reason) = options {
+        group.withdraw(tcp, &mut prepared.registry, reason);
+    }
+    if !group.share.claim(arrival) {
+        group.share.withdraw(Reason::UnknownHolder);
+    }
+    group.reconcile(tcp, &mut prepared.registry);
+    tracing::info!("adopted the listener on port {}", group.address.port);
+    Ok(key)
+}
+
+fn find_group<'a>(
+    tcp: &'a Tcp,
+    socket: &Attributes,
+    find_share: impl FnOnce(&Name) -> std::io::Result<Share>,
+) -> Result<Prepared<'a>, Reason> {
     let (host, file) = (tcp.open_host().ok_or(Reason::NoOffload)?, &socket.file);
     let bound =
         file.with_fd(|fd| SocketAddr::try_from(rustix::net::getsockname(kernel::borrow(fd))?));
@@ -55,45 +124,59 @@ pub fn prepare<'a>(tcp: &'a Tcp, socket: &Attributes) -> Result<Prepared<'a>, Re
     host.refresh_network();
     rule_file::check_server(host, bound, &address)?;
     let mut registry = tcp.listeners.lock();
-    let mut groups = registry.groups().into_iter();
-    let group = match groups.find(|group| group.overlaps(&address, device)) {
-        Some(group) if (group.address, group.device) == (address, device) => group,
-        // Only the kernel knows which of the two a client belongs to.
-        Some(group) => {
-            group.withdraw(tcp, &mut registry, Reason::Overlap);
-            return Err(Reason::Overlap);
-        }
+    let is_same = |group: &Arc<Group>| (group.address, group.device) == (address, device);
+    let group = match registry.groups().into_iter().find(is_same) {
+        Some(group) => group,
         None => {
-            registry.next_group += 1;
-            let reuses_port = is_on(file, libc::SOL_SOCKET, libc::SO_REUSEPORT);
-            let group = Group::new(registry.next_group, address, device, reuses_port);
-            Arc::new(group.map_err(|error| {
+            let name = match is_on(file, libc::SOL_SOCKET, libc::SO_REUSEPORT) {
+                true => Name::Address(address, device),
+                false => Name::Socket(kernel::identity(file.fd_to_poll()).ok_or(Reason::Call)?.1),
+            };
+            let share = find_share(&name).map_err(|error| {
                 tracing::info!("cannot share the listener on {bound}: {error}");
                 Reason::Limit
-            })?)
+            })?;
+            registry.next_group += 1;
+            Arc::new(Group::new(registry.next_group, address, device, share))
         }
     };
     Ok(Prepared {
         tcp,
-        host,
         registry,
         group,
     })
 }
 
 impl Prepared<'_> {
-    /// Adds the listener, tells `note_key` its key, and steers its clients.
-    pub fn start(mut self, attributes: Attributes, backlog: c_int, note_key: impl FnOnce(usize)) {
-        let (group, watches) = (self.group, attributes.watches.clone());
-        note_key(self.registry.listeners.insert(Listener {
+    fn insert(&mut self, attributes: Attributes) -> usize {
+        let key = self.registry.listeners.insert(Listener {
+            backlog: backlog(&attributes),
             attributes,
-            group: Arc::clone(&group),
-            backlog: limit_backlog(self.host, backlog),
+            group: Arc::clone(&self.group),
             lanes: SourceSet::default(),
-        }));
+        });
+        self.group.reconcile_rivals(self.tcp, &mut self.registry);
+        key
+    }
+
+    /// Adds the listener, tells `note_key` its key, and steers its clients.
+    pub fn start(mut self, attributes: Attributes, note_key: impl FnOnce(usize)) {
+        let watches = attributes.watches.clone();
+        let key = self.insert(attributes);
+        note_key(key);
+        let group = self.group;
         for watch in watches.iter() {
             group.is_used.store(true, Relaxed);
+            if watch.is_one_shot() {
+                let mut one_shots = watch.set.lock_one_shots();
+                let file = &self.registry.listeners[key].attributes.file;
+                one_shots.expect();
+                one_shots.arm(watch, file, group.share.overflow());
+            }
             self.registry.mirror_overflow(&group, &watch.set);
+        }
+        if self.registry.listeners[key].backlog.is_none() {
+            return group.reconcile(self.tcp, &mut self.registry);
         }
         group.join(self.tcp, &mut self.registry);
         if group.obstacle().is_none() {

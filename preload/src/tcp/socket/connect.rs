@@ -70,8 +70,9 @@ pub fn listen(socket: &TcpSocket, backlog: c_int) -> Outcome<()> {
         Stage::Connected(_) => return Err(Errno::INVAL.into()),
         Stage::OnKernel(on_kernel) => return Err(on_kernel.leave(None)),
         Stage::Listening(listening) => {
-            listening.set_backlog(backlog);
-            return Ok(listen()?);
+            listen()?;
+            listening.note_listen();
+            return Ok(());
         }
     };
     let it = fresh.get();
@@ -80,7 +81,7 @@ pub fn listen(socket: &TcpSocket, backlog: c_int) -> Outcome<()> {
     it.attributes.alter_placeholder();
     listen()?;
     match listener::prepare(socket.tcp, &it.attributes) {
-        Ok(prepared) => prepared.start(fresh.take(), backlog, |key| _ = socket.listener.set(key)),
+        Ok(prepared) => prepared.start(fresh.take(), |key| _ = socket.listener.set(key)),
         Err(reason) => fresh.hand_off(reason),
     }
     Ok(())
@@ -111,7 +112,10 @@ pub fn start(socket: &TcpSocket, peer: Option<SocketAddr>) -> Outcome<bool> {
             false => Err(Stop::Kernel),
             true => Err(on_kernel.leave(None)),
         },
-        (Stage::Listening(_), _) => Err(Stop::Kernel),
+        (Stage::Listening(listening), _) => {
+            listening.before_connect();
+            Err(Stop::Kernel)
+        }
     }
 }
 

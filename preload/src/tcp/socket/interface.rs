@@ -11,14 +11,17 @@ use rustix::net::SocketFlags;
 use smallvec::SmallVec;
 use warmwire_host::stats;
 
-use super::{Carried, Stage, TcpSocket, ancillary, connect, query, set_option, sharing, transfer};
+use super::{
+    Carried, Stage, TcpSocket, ancillary, connect, delivery, query, set_option, sharing, transfer,
+};
 use crate::descriptors::{Entry, File, Reason};
 use crate::readiness::{Change, EpollSet, READABLE, SourceSet};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::sync::Arc;
 use crate::tcp::Tcp;
 use crate::transport::{
-    Accepted, Ancillary, Blocked, Inheritance, Polled, Receiving, Sending, SetOption, Socket,
+    Accepted, Ancillary, Arrival, Blocked, Delivery, Inheritance, Polled, Receiving, Sending,
+    SetOption, Socket,
 };
 
 impl Socket for TcpSocket {
@@ -195,6 +198,16 @@ impl Socket for TcpSocket {
 
     fn before_fork(&self) -> bool {
         sharing::before_fork(self)
+    }
+
+    fn note_delivery(&self, delivery: Delivery) -> bool {
+        delivery::note(self, delivery)
+    }
+
+    fn note_arrival(&self, arrival: Arrival) {
+        if let Ok(listening) = self.listening() {
+            listening.claim(arrival);
+        }
     }
 
     fn inherit(&self, child: &mut Inheritance) -> Option<Arc<dyn Socket>> {

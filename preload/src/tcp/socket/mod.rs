@@ -5,6 +5,7 @@
 
 mod ancillary;
 mod connect;
+mod delivery;
 mod interface;
 mod on_kernel;
 mod query;
@@ -201,7 +202,7 @@ impl TcpSocket {
     fn leave(&self, reason: Reason) -> bool {
         match self.stage() {
             Ok(Stage::Unconnected(fresh)) => fresh.hand_off(reason),
-            Ok(Stage::Listening(listening)) => listening.withdraw(reason),
+            Ok(Stage::Listening(listening)) => listening.hand_off(reason),
             Ok(Stage::Connected(mut connected)) => {
                 let (state, port) = connected.locked.parts();
                 let (has_gone, index) = (

@@ -51,7 +51,7 @@ pub fn accepted_by_kernel(
     (socket, peer): (OwnedFd, SocketAddr),
     flags: SocketFlags,
     options: Option<Arc<SocketOptions>>,
-    reason: Reason,
+    (reason, is_hurried): (Reason, bool),
 ) -> NewSocket {
     if !is_worth_following(tcp, reason, peer) {
         return NewSocket::Kernel(socket, reason);
@@ -68,6 +68,9 @@ pub fn accepted_by_kernel(
     };
     let socket = TcpSocket::new(tcp, file);
     *socket.candidate.lock() = Some(Candidate::new(attributes, reason));
+    if is_hurried {
+        take_over::start_now(tcp, &socket);
+    }
     NewSocket::Candidate(socket, reason)
 }
 
@@ -103,7 +106,7 @@ impl OnKernel<'_> {
         }
         let (before, timeout) = (request.sent, self.get().attributes.options().send_timeout);
         let is_over = self.socket.file.with_fd(|fd| request.on_kernel(fd))?;
-        Ok(self.conclude(request.sent - before, is_over, timeout))
+        Ok(self.conclude(request.sent - before, true, is_over, timeout))
     }
 
     pub fn receive(mut self, request: &mut Receiving) -> Outcome<Option<Blocked>> {
@@ -115,12 +118,28 @@ impl OnKernel<'_> {
             self.get().attributes.options().receive_timeout,
         );
         let is_over = self.socket.file.with_fd(|fd| request.on_kernel(fd))?;
-        Ok(self.conclude(request.received.saturating_sub(before), is_over, timeout))
+        Ok(self.conclude(
+            request.received.saturating_sub(before),
+            false,
+            is_over,
+            timeout,
+        ))
     }
 
-    fn conclude(self, moved: usize, is_over: bool, timeout: Option<Duration>) -> Option<Blocked> {
+    fn conclude(
+        mut self,
+        moved: usize,
+        is_send: bool,
+        is_over: bool,
+        timeout: Option<Duration>,
+    ) -> Option<Blocked> {
         if moved > 0 {
+            let (socket, calls) = (self.socket, &mut self.get().hurried_calls);
+            let is_hurried = is_over && std::mem::replace(calls, calls.saturating_sub(1)) > 0;
             self.note_call(moved);
+            if is_hurried {
+                take_over::hurry(socket.tcp, socket, is_send);
+            }
         }
         (!is_over).then(|| Blocked {
             timeout,

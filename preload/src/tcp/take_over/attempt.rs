@@ -1,4 +1,4 @@
-//! The service thread's attempts at take-overs.
+//! Attempts at take-overs. The service thread makes all but the hurried ones.
 
 use std::fmt::Display;
 use std::os::fd::AsFd;
@@ -11,6 +11,7 @@ use warmwire_stack::Flow;
 
 use super::{Candidate, leave_to_kernel};
 use crate::descriptors::{Reason, totals};
+use crate::sys::sync::Arc;
 use crate::sys::{self, Instant, heap, kernel, thread};
 use crate::tcp::lane::TcpLane;
 use crate::tcp::socket::TcpSocket;
@@ -24,6 +25,8 @@ const ATTENDED: Duration = Duration::from_millis(1);
 /// Copying longer queues would hold the connection up, so the first attempts wait for shorter ones.
 const SHORT_QUEUES: usize = 256 << 10;
 const PATIENT_ATTEMPTS: u8 = 3;
+/// The calls of two requests. If no frame has come by then, the rest is left to the service thread.
+const HURRIED_CALLS: u8 = 6;
 
 /// A connection whose flow is steered to a lane.
 pub(super) struct Expected {
@@ -90,6 +93,36 @@ pub fn run(tcp: &Tcp) {
         drop(socket);
         lift_seen(tcp);
         thread::current().allow_pause();
+    }
+    lift_seen(tcp);
+}
+
+/// Steers the flow of a connection that has just been accepted, and is expected to be busy but brief.
+/// The service thread might get its turn too late, so the program's calls [`hurry`] the lift.
+pub fn start_now(tcp: &Tcp, socket: &Arc<TcpSocket>) {
+    match steer(tcp, socket) {
+        Ok((lane, flow)) => {
+            if let Some(candidate) = socket.candidate().as_mut() {
+                (candidate.is_queued, candidate.hurried_calls) = (true, HURRIED_CALLS);
+            }
+            tcp.candidates.expected.lock().push(Expected {
+                socket: Arc::downgrade(socket),
+                lane: lane.index,
+                flow,
+                since: sys::now(),
+            });
+        }
+        Err(setback) => note(socket, setback),
+    }
+}
+
+/// After a call on such a connection, with no lock held. If it `has_sent`, an answer may soon come.
+pub fn hurry(tcp: &Tcp, socket: &TcpSocket, has_sent: bool) {
+    let is_its = |it: &&Expected| std::ptr::eq(it.socket.as_ptr(), socket);
+    let expected =
+        (tcp.candidates.expected.lock().iter().find(is_its)).map(|it| (it.lane, it.flow));
+    if let Some((lane, flow)) = expected.filter(|_| has_sent) {
+        (tcp.lane(lane).into_iter()).for_each(|lane| attend(lane, &flow));
     }
     lift_seen(tcp);
 }
@@ -163,8 +196,8 @@ fn attend(lane: &TcpLane, flow: &Flow) {
 }
 
 fn lift_seen(tcp: &Tcp) {
-    let mut all = std::mem::take(&mut *tcp.candidates.expected.lock());
-    all.retain(|expected| {
+    // A hurried call waits here for a lift that the service thread has begun.
+    tcp.candidates.expected.lock().retain(|expected| {
         let Some(lane) = tcp.lane(expected.lane) else {
             return false;
         };
@@ -186,7 +219,6 @@ fn lift_seen(tcp: &Tcp) {
         }
         false
     });
-    tcp.candidates.expected.lock().append(&mut all);
 }
 
 fn lift(tcp: &Tcp, socket: &TcpSocket, lane: &TcpLane, flow: Flow) -> Result<(), Setback> {

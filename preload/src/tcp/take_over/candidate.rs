@@ -34,6 +34,8 @@ pub struct Candidate {
     pub has_moved_bytes: bool,
     /// The service thread has it in hand.
     pub is_queued: bool,
+    /// How many more of the program's calls try to lift it.
+    pub hurried_calls: u8,
     pub failures: u8,
     shared_checks: u16,
     calls: u32,
@@ -54,6 +56,8 @@ pub fn is_passing(reason: Reason) -> bool {
             | Steering
             | Overlap
             | KernelAccepted
+            | UnknownHolder
+            | Balanced
             | Overflow
             | Fork
             | FailedExec
@@ -73,6 +77,7 @@ impl Candidate {
             needs_rule_check: false,
             has_moved_bytes: false,
             is_queued: false,
+            hurried_calls: 0,
             failures: 0,
             shared_checks: 0,
             calls: 0,

@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::sync::Weak;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
-pub use attempt::run;
+pub use attempt::{hurry, run, start_now};
 pub use candidate::{Candidate, is_passing};
 pub use holders::Holders;
 
@@ -29,7 +29,7 @@ pub struct Candidates {
     /// so each waits here for its socket's next call.
     returned: Mutex<HashMap<usize, Box<Candidate>>>,
     due: Mutex<Vec<Weak<TcpSocket>>>,
-    /// Only the service thread uses these.
+    /// Unlike the others, this lock comes before all of a socket's and a lane's.
     expected: Mutex<Vec<attempt::Expected>>,
     records: Mutex<holders::Records>,
     /// As [`Event::NewestChild`](crate::transport::Event::NewestChild) last said, or more.

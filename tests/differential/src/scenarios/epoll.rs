@@ -32,7 +32,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(every_way_to_wait).once(),
     scenario!(nobody_starves).once(),
     scenario!(each_caller_is_an_edge).per_family(),
-    scenario!(a_one_shot_listener).per_family().uses_kernel(),
+    scenario!(a_one_shot_listener).per_family(),
 ];
 
 const ALL: c_int = EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLPRI;
