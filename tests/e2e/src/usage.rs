@@ -44,3 +44,12 @@ fn first_number(text: &str) -> u64 {
     let word = text.split_whitespace().next();
     word.and_then(|word| word.parse().ok()).expect("a number")
 }
+
+/// Whether every thread of a process has been stopped by a signal.
+pub fn is_stopped(process: u32) -> bool {
+    let threads = std::fs::read_dir(format!("/proc/{process}/task")).expect("a live process");
+    threads.flatten().all(|thread| {
+        std::fs::read_to_string(thread.path().join("status"))
+            .is_ok_and(|it| it.contains("State:\tT"))
+    })
+}

@@ -22,7 +22,7 @@ on_each_backend!(
     a_closing_worker_strands_no_connection,
     a_child_without_the_library_takes_a_listener_over,
     a_passed_listener_works_after_its_sender_is_killed,
-    a_listener_inherited_over_exec_serves_on_the_kernel,
+    the_kernel_accepts_for_a_listener_from_a_plain_parent,
     a_killed_servers_port_can_be_used_again,
     a_server_restarts_while_its_last_connection_still_closes,
 );
@@ -77,7 +77,7 @@ fn reuseport_workers_share_the_connections(backend: Backend) {
 }
 
 /// What a second program in the host uses: only one can own the XDP queues.
-fn beside(backend: Backend) -> Backend {
+pub fn beside(backend: Backend) -> Backend {
     match backend {
         Backend::Xdp | Backend::XdpMultiqueue => Backend::Packet,
         other => other,
@@ -238,7 +238,7 @@ fn a_passed_listener_works_after_its_sender_is_killed(backend: Backend) {
     assert_eq!(stage.server.tcp_counters().passive_opens, 11);
 }
 
-fn receive_listener(channel: &UnixListener) -> TcpListener {
+pub fn receive_listener(channel: &UnixListener) -> TcpListener {
     let (channel, _) = channel.accept().unwrap();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -251,8 +251,8 @@ fn receive_listener(channel: &UnixListener) -> TcpListener {
     }
 }
 
-/// As with inetd or systemd's socket activation. Its other holders and its options are unknown.
-fn a_listener_inherited_over_exec_serves_on_the_kernel(backend: Backend) {
+/// As with inetd or systemd's socket activation. Its other holders are unknown.
+fn the_kernel_accepts_for_a_listener_from_a_plain_parent(backend: Backend) {
     let stage = Stage::server_on(backend);
     let socket = stage.listen();
     let mut server = peer(&stage.server, &["inherit-listener", "serve heir"]);

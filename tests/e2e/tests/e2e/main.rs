@@ -22,11 +22,13 @@ mod prewarming;
 mod runtimes;
 mod servers;
 mod services;
+mod shared_listeners;
 mod stress;
 mod take_over;
 mod threads;
 mod transfers;
 mod unprivileged;
+mod worker_pools;
 
 use std::process::Command;
 

@@ -5,9 +5,10 @@
 mod descriptors;
 mod listener;
 mod process;
+mod serving;
 
 use std::fs::OpenOptions;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread::{self, JoinHandle};
 
@@ -48,11 +49,18 @@ impl Peer {
         match verb {
             "listen" => self.listener = Some(listener::open(rest, false)?),
             "listen-reuseport" => self.listener = Some(listener::open(rest, true)?),
+            "bind" => self.listener = Some(listener::bind(rest, false)?),
+            "listen-again" => listener::listen(self.listener()?)?,
+            "set-options" => listener::set_options(self.listener()?)?,
+            "say-options" => listener::say_options(self.stream()?)?,
+            "receive-listener" => self.listener = Some(listener::receive(rest)?),
             "inherit-listener" => self.listener = Some(listener::inherited()?),
             "pass-listener" => listener::pass(self.listener()?, rest)?,
             "close-listener" => self.listener = None,
             "accept" => self.streams.push(self.listener()?.accept()?.0),
-            "serve" => serve(self.listener()?, rest)?,
+            "serve" => serving::with_threads(self.listener()?, rest)?,
+            "serve-in-turn" => serving::in_turn(self.listener()?, rest)?,
+            "serve-http" => serving::http(self.listener()?)?,
 
             "connect" => self.streams.push(TcpStream::connect(rest)?),
             "talk" => traffic::talk(self.stream()?, number()?)?,
@@ -87,7 +95,13 @@ impl Peer {
                         .extend(thread.join().expect("no panic").streams);
                 }
             }
-            "spawn-without-library" => process::spawn_plain(self.listener()?, rest.split(", "))?,
+            "spawn-without-library" => {
+                process::spawn("kernel", self.listener()?, rest.split(", "))?
+            }
+            "spawn-on" => {
+                let (backend, steps) = rest.split_once(' ').unwrap_or_default();
+                process::spawn(backend, self.listener()?, steps.split(", "))?
+            }
             "wait" => println!("{:?}", process::wait_for_children()?),
             "drop-root" => process::drop_root()?,
             "forbid-threads" => process::forbid_threads(rest)?,
@@ -117,23 +131,6 @@ impl Peer {
     fn stream(&self) -> io::Result<&TcpStream> {
         let stream = self.streams.last();
         stream.ok_or_else(|| io::Error::other("no connection"))
-    }
-}
-
-/// Serves each connection on its own thread. A first byte of `?` is answered with `name`; all
-/// else is echoed.
-fn serve(listener: &TcpListener, name: &str) -> io::Result<()> {
-    loop {
-        let (mut stream, _) = listener.accept()?;
-        let name = name.to_owned();
-        thread::spawn(move || {
-            let mut first = [0];
-            if stream.peek(&mut first)? == 1 && first == *b"?" {
-                stream.read_exact(&mut first)?;
-                writeln!(stream, "{name}")?;
-            }
-            traffic::echo(&stream)
-        });
     }
 }
 

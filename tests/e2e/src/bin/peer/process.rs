@@ -22,13 +22,18 @@ pub fn fork() -> io::Result<ForkResult> {
     Ok(unsafe { unistd::fork() }?)
 }
 
-/// Starts another peer, without the library, with `listener` as its standard input.
-pub fn spawn_plain<'a>(
+/// Starts another peer, with `listener` as its standard input. The backend `kernel` means no library.
+pub fn spawn<'a>(
+    backend: &str,
     listener: &TcpListener,
     steps: impl Iterator<Item = &'a str>,
 ) -> io::Result<()> {
     let mut peer = Command::new(std::env::current_exe()?);
-    peer.args(steps).env_remove("LD_PRELOAD");
+    match backend {
+        "kernel" => peer.env_remove("LD_PRELOAD"),
+        _ => peer.env("WARMWIRE_BACKEND", backend),
+    };
+    peer.args(steps);
     peer.stdin(OwnedFd::from(listener.try_clone()?));
     peer.spawn().map(drop)
 }
