@@ -1,33 +1,36 @@
 """options.py ROLE HOST PORT: sockets whose options the tests look at."""
 
-import fcntl
 import socket
 import struct
 import sys
 
 NODELAY = socket.IPPROTO_TCP, socket.TCP_NODELAY
-SIOCOUTQNSD = 0x894B
 IP_MINTTL, TCP_SAVE_SYN, SO_ZEROCOPY, MSG_ZEROCOPY = 21, 27, 60, 0x4000000
 ROUNDS = 10
 
 
-def unsent(connection):
-    return struct.unpack("i", fcntl.ioctl(connection, SIOCOUTQNSD, bytes(4)))[0]
+def in_flight(connection):
+    """`tcpi_unacked`."""
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 28)
+    return struct.unpack_from("I", info, 24)[0]
 
 
 def exchange(label, connection):
-    """Sends a header and a body in each round, and counts the bodies that Nagle holds back."""
-    held = 0
+    """Counts the segments that leave at once. By Nagle's rule, a body waits for its header's ACK."""
+    most = 1
     for _ in range(ROUNDS):
         connection.sendall(b"head")
         connection.sendall(b"body")
-        held += unsent(connection) > 0
+        most = max(most, in_flight(connection))
+        connection.sendall(b"?")
         assert connection.recv(2, socket.MSG_WAITALL) == b"ok"
-    print(label, "reads", connection.getsockopt(*NODELAY), "holds", held > 0, flush=True)
+    print(f"{label}: reads {connection.getsockopt(*NODELAY)}, sends {most}", flush=True)
 
 
 def nagle(make):
     connection = make()
+    # After the hand-off, BBR's pacing would hold small segments too.
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
     exchange("new", connection)
     # An option that the library lacks.
     connection.setsockopt(socket.IPPROTO_IP, IP_MINTTL, 1)

@@ -12,13 +12,19 @@ use crate::sys::kernel;
 use crate::transport::{Ancillary, Timestamps};
 
 pub fn gather(socket: &TcpSocket) -> Ancillary {
-    // A candidate stays locked meanwhile.
-    let carried = socket.carried();
-    let Ok(Carried::OnLane(mut connected)) = carried else {
-        return Ancillary {
-            arrival: None,
-            unread: socket.file.with_fd(unread_in_kernel).ok().flatten(),
-        };
+    let in_kernel = |is_wanted: bool| Ancillary {
+        arrival: None,
+        unread: is_wanted
+            .then(|| socket.file.with_fd(unread_in_kernel).ok().flatten())
+            .flatten(),
+    };
+    let mut connected = match socket.carried() {
+        Ok(Carried::OnLane(connected)) => connected,
+        // It stays locked meanwhile.
+        Ok(Carried::OnKernel(mut candidate)) => {
+            return in_kernel(candidate.get().attributes.options().reports_unread);
+        }
+        Err(_) => return in_kernel(true),
     };
     let options = connected.attributes().options();
     let (timestamps, reports_unread) = (options.timestamps, options.reports_unread);

@@ -22,9 +22,9 @@ fn program(stage: &Stage, end: &End, role: &str) -> Command {
 fn answer(mut next: impl FnMut() -> TcpStream) {
     // The program makes two series of ten rounds on the first, and one on the second.
     for rounds in [20, 10] {
-        let (mut stream, mut request) = (next(), [0; 8]);
-        SockRef::from(&stream).set_tcp_quickack(false).unwrap();
+        let (mut stream, mut request) = (next(), [0; 9]);
         for _ in 0..rounds {
+            SockRef::from(&stream).set_tcp_quickack(false).unwrap();
             stream.read_exact(&mut request).unwrap();
             stream.write_all(b"ok").unwrap();
         }
@@ -32,9 +32,9 @@ fn answer(mut next: impl FnMut() -> TcpStream) {
 }
 
 fn assert_nagle_is_off(report: &str) {
-    let expected = "new reads 1 holds False\n\
-                    handed off reads 1 holds False\n\
-                    switched off reads 0 holds True\n";
+    let expected = "new: reads 1, sends 2\n\
+                    handed off: reads 1, sends 2\n\
+                    switched off: reads 0, sends 1\n";
     assert!(report.ends_with(expected), "{report}");
 }
 
@@ -50,7 +50,7 @@ fn the_setting_switches_nagle_off_for_a_client() {
     assert_nagle_is_off(&report("WARMWIRE_TCP_NODELAY"));
     assert_nagle_is_off(&report("VMA_TCP_NODELAY"));
     let without = report("NO_SUCH_SETTING");
-    assert!(without.starts_with("new reads 0 holds True"), "{without}");
+    assert!(without.starts_with("new: reads 0, sends 1"), "{without}");
     stage.client.assert_began_offloaded();
 }
 

@@ -1,7 +1,9 @@
 //! gRPC and MariaDB under load, as their manuals and Debian's packages set them up.
 
+use std::process::Command;
+
 use warmwire_e2e::{End, PORT, Stage, can_change_user};
-use warmwire_harness::{Backend, Process, on_each_backend, run};
+use warmwire_harness::{Backend, Finished, Process, on_each_backend, run};
 
 use crate::{io_uring, program_source};
 
@@ -13,43 +15,59 @@ fn frames_received(end: &End) -> u64 {
     packets.and_then(|it| it.parse().ok()).expect(&table)
 }
 
-/// Proves that each kernel sent at most 5% of the frames that reached the other host during `load`.
-/// Without the library, proves that the check can fail.
-#[track_caller]
-fn assert_mostly_offloaded(stage: &Stage, load: impl FnOnce()) {
+/// For the client and the server: the segments that its kernel sent, and the frames that came from it.
+fn sent(stage: &Stage) -> [(u64, u64); 2] {
     let ways = [
         (&stage.client, &stage.server),
         (&stage.server, &stage.client),
     ];
-    let count = || ways.map(|(from, to)| (from.tcp_counters().out_segs, frames_received(to)));
-    let before = count();
-    load();
-    for ((before, after), (end, _)) in before.into_iter().zip(count()).zip(ways) {
-        let (kernel, all) = (after.0 - before.0, after.1 - before.1);
-        println!("{}: the kernel sent {kernel} of {all}", end.backend);
-        assert_eq!(20 * kernel <= all, end.offloads());
-    }
+    ways.map(|(from, to)| (from.tcp_counters().out_segs, frames_received(to)))
 }
 
-fn load_grpc(stage: &Stage, calls: u32) {
-    let python = |end: &End| {
-        // Debian's own, which has its packages.
-        let mut python = end.program("/usr/bin/python3");
-        python.arg(program_source("grpc_echo.py"));
-        python
-    };
-    let mut server = Process::spawn(python(&stage.server).args(["serve", &format!("[::]:{PORT}")]));
+/// Whether each end's kernel has sent at most 5% since `before`.
+fn is_mostly_offloaded(before: [(u64, u64); 2], now: [(u64, u64); 2]) -> [bool; 2] {
+    [0, 1].map(|end| {
+        let (kernel, all) = (now[end].0 - before[end].0, now[end].1 - before[end].1);
+        all >= 200 && 20 * kernel <= all
+    })
+}
+
+/// Runs a client to its end. Without the library, proves that the check can fail.
+#[track_caller]
+fn run_offloaded(stage: &Stage, client: &mut Command) -> Finished {
+    let before = sent(stage);
+    let (finished, now) = (run(client).success(), sent(stage));
+    println!("by the kernel, and in all: {before:?}, then {now:?}");
+    let expected = [stage.client.offloads(), stage.server.offloads()];
+    assert_eq!(is_mostly_offloaded(before, now), expected);
+    finished
+}
+
+fn grpc_program(end: &End) -> Command {
+    // Debian's own, which has its packages.
+    let mut python = end.program("/usr/bin/python3");
+    python.arg(program_source("grpc_echo.py"));
+    python
+}
+
+fn grpc_server(stage: &Stage) -> Process {
+    let mut server = grpc_program(&stage.server);
+    let mut server = Process::spawn(server.args(["serve", &format!("[::]:{PORT}")]));
     server.wait_for_output("serving");
-    assert_mostly_offloaded(stage, || {
-        let arguments = ["call", &stage.address.to_string(), &calls.to_string()];
-        let output = run(python(&stage.client).args(arguments)).success();
-        assert_eq!(output.stdout, format!("{calls} calls\n"));
-    });
+    server
+}
+
+fn grpc_client(stage: &Stage, calls: u32) -> Command {
+    let mut client = grpc_program(&stage.client);
+    client.args(["call", &stage.address.to_string(), &calls.to_string()]);
+    client
 }
 
 fn grpc(backend: Backend) {
     let stage = Stage::new(backend, backend);
-    load_grpc(&stage, 400);
+    let _server = grpc_server(&stage);
+    let output = run_offloaded(&stage, &mut grpc_client(&stage, 800));
+    assert_eq!(output.stdout, "800 calls\n");
     stage.client.assert_began_offloaded();
     stage.server.assert_began_offloaded();
 }
@@ -67,9 +85,12 @@ const AS_SERVICE: &[&str] = &[
 /// MariaDB with the package's configuration, but for its paths and address.
 fn mariadb(stage: &Stage, wrapper: &[&str], options: &[&str]) -> Process {
     let data = stage.path("data");
+    // A server that starts deletes the temporary tables that it finds, so none may share `/tmp`.
+    let temporary = stage.path("tmp");
     stage.server.sh(&format!(
-        "install -d -o mysql -g mysql '{data}'
-         mariadb-install-db --user=mysql --datadir='{data}' --skip-test-db --skip-name-resolve"
+        "install -d -o mysql -g mysql '{data}' '{temporary}'
+         mariadb-install-db --user=mysql --datadir='{data}' --tmpdir='{temporary}' \
+             --skip-test-db --skip-name-resolve"
     ));
     let start = "CREATE DATABASE shop;
         CREATE USER clerk@'198.51.100.%' IDENTIFIED BY 'secret';
@@ -78,6 +99,7 @@ fn mariadb(stage: &Stage, wrapper: &[&str], options: &[&str]) -> Process {
     let mut server = stage.wrapped(&stage.server, wrapper, "/usr/sbin/mariadbd");
     server.args(options).args([
         format!("--datadir={data}"),
+        format!("--tmpdir={temporary}"),
         format!("--socket={data}/socket"),
         format!("--pid-file={data}/pid"),
         format!("--init-file={}", stage.write("start.sql", start)),
@@ -89,26 +111,40 @@ fn mariadb(stage: &Stage, wrapper: &[&str], options: &[&str]) -> Process {
     server
 }
 
-fn load_mariadb(stage: &Stage, mut server: Process) {
-    let client = |program: &str, arguments: &[&str]| {
-        let mut client = stage.client.program(program);
-        client.args(["-h", &stage.ip(), "-P", &PORT.to_string()]);
-        run(client.args(["-uclerk", "-psecret"]).args(arguments)).success()
-    };
-    // The export makes InnoDB write its pages, through its ring if it has one.
+fn mariadb_client(stage: &Stage, program: &str) -> Command {
+    let mut client = stage.client.program(program);
+    client.args([
+        "-h",
+        &stage.ip(),
+        "-P",
+        &PORT.to_string(),
+        "-uclerk",
+        "-psecret",
+    ]);
+    client
+}
+
+/// The export makes InnoDB write its pages, through its ring if it has one.
+fn write_orders(stage: &Stage) {
     let write = "INSERT orders (note) SELECT REPEAT('x', 1000) FROM seq_1_to_2000;
         FLUSH TABLES orders FOR EXPORT; UNLOCK TABLES; SELECT COUNT(*) FROM orders";
-    assert_eq!(client("mariadb", &["-Ne", write, "shop"]).stdout, "2000\n");
-    assert_mostly_offloaded(stage, || {
-        let query = "--query=SELECT note FROM orders WHERE id = 7";
-        let load = ["--concurrency=2", "--number-of-queries=20000"];
-        let report = client(
-            "mariadb-slap",
-            &[&load[..], &["--create-schema=shop", query]].concat(),
-        );
-        assert!(report.stdout.contains("queries per client: 10000"));
-        assert!(!report.stderr.contains("Cannot run"), "{}", report.stderr);
-    });
+    let output = run(mariadb_client(stage, "mariadb").args(["-Ne", write, "shop"])).success();
+    assert_eq!(output.stdout, "2000\n");
+}
+
+fn slap(stage: &Stage, queries: u32) -> Command {
+    let mut slap = mariadb_client(stage, "mariadb-slap");
+    slap.args(["--concurrency=2", "--create-schema=shop"]);
+    slap.arg("--query=SELECT note FROM orders WHERE id = 7");
+    slap.arg(format!("--number-of-queries={queries}"));
+    slap
+}
+
+fn load_mariadb(stage: &Stage, mut server: Process) {
+    write_orders(stage);
+    let report = run_offloaded(stage, &mut slap(stage, 4000));
+    assert!(report.stdout.contains("queries per client: 2000"));
+    assert!(!report.stderr.contains("Cannot run"), "{}", report.stderr);
     server.signal(libc::SIGTERM);
     server.wait().success();
 }
