@@ -1,4 +1,5 @@
-//! Asking the kernel whether one of its own sockets has a connection or listens on a port.
+//! Asking the kernel whether one of its own sockets has a connection or listens on a port, and who a
+//! Unix socket's peer is.
 
 use std::io;
 use std::net::IpAddr;
@@ -60,6 +61,18 @@ impl Diag {
             listeners.extend(self.0.ask(request, |answer| listener(&answer))?);
         }
         Ok(listeners)
+    }
+
+    /// The inode of a Unix socket's peer. Fails if the kernel lacks `CONFIG_UNIX_DIAG`, or the socket.
+    pub fn unix_peer(&mut self, inode: u32) -> io::Result<Option<u32>> {
+        const UDIAG_SHOW_PEER: u32 = 4;
+        const UNIX_DIAG_PEER: u16 = 2;
+        // A `unix_diag_req`: family, states, inode, what to show, and no cookie.
+        let question = [libc::AF_UNIX as u32, !0, inode, UDIAG_SHOW_PEER, !0, !0];
+        let question = question.map(u32::to_ne_bytes);
+        let request = Request::new(SOCK_DIAG_BY_FAMILY, 0, question.as_flattened());
+        let peer = |answer: Message| answer.split::<16>()?.1.get(UNIX_DIAG_PEER)?.u32();
+        Ok(self.0.ask(request, peer)?.pop())
     }
 }
 

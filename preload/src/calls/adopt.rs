@@ -1,4 +1,4 @@
-//! Listeners that reach the process by `exec` or `SCM_RIGHTS`.
+//! Sockets that reach the process by `exec` or `SCM_RIGHTS`.
 
 use std::os::fd::RawFd;
 
@@ -20,10 +20,19 @@ pub fn inherited() {
     }
 }
 
-/// Adopts `fd`, which has just come over `channel`, if it is a listener.
-pub fn received(fd: RawFd, channel: RawFd) {
+/// Adopts `fd`, which has just come over `channel`, if it is a listener or a lent connection.
+/// After a peek, the same socket will come again under another number.
+pub fn received(fd: RawFd, channel: RawFd, is_peek: bool) {
     let peer = || kernel::peer_process(channel);
-    if let Some(process) = own_process() {
+    if let Some(process) = Process::get().and(own_process()) {
+        let mut transports = process.transports.into_iter();
+        if let Some(socket) = transports.find_map(|it| it.adopt_connection(fd, channel)) {
+            let open = Open::Socket(socket);
+            process.table.install(&open);
+            let objection = Entries::objection(fd).or(is_peek.then_some(Reason::Passed));
+            objection.map(|reason| open.hand_off(process, reason));
+            return;
+        }
         cancel::shielded(|| adopt(process, fd, || Arrival::Message { peer: peer() }));
     }
 }
@@ -31,6 +40,10 @@ pub fn received(fd: RawFd, channel: RawFd) {
 /// Before `fd` is sent over `channel`.
 pub fn before_sending(fd: RawFd, channel: RawFd) {
     if let Ok((process, open)) = hold(fd) {
+        let socket = open.socket(process).zip(kernel::identity(channel));
+        if socket.is_some_and(|(socket, (_, inode))| socket.lend(inode)) {
+            return;
+        }
         let peer = kernel::peer_process(channel);
         open.deliver(process, Delivery::Message { peer });
     }

@@ -72,6 +72,7 @@ reasons! {
     Exec => "it survives an exec",
     FailedExec => "the process tried to exec",
     Passed => "it was passed to another process",
+    Lent => "it was passed from one process to another",
     Exit => "the process is ending",
     Sandbox => "the process changed its namespaces or entered a sandbox",
     IoUring => "the program uses io_uring",

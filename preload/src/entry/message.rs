@@ -9,6 +9,7 @@ use super::io::{self, On};
 use super::{is_claimed, memory, opening};
 use crate::calls::{Held, adopt, with_socket};
 use crate::descriptors::ENTRIES;
+use crate::engine;
 use crate::sys::call::{aside, cancellable};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::{self, kernel};
@@ -217,7 +218,7 @@ unsafe fn send_batch(
 }
 
 hooks! {
-    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t where is_claimed(fd) || (has_control(message) && ENTRIES.is_used()) => {
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t where is_claimed(fd) || (has_control(message) && engine::is_active()) => {
         if is_claimed(fd) {
             cancellable(|| with_socket(fd, |held| receive(held, message, flags)))
         } else {
@@ -225,7 +226,7 @@ hooks! {
             if received >= 0 {
                 each_right(message, |right| {
                     opening::made(right);
-                    aside(|| adopt::received(right, fd));
+                    aside(|| adopt::received(right, fd, flags & libc::MSG_PEEK != 0));
                 });
             }
             Some(received)

@@ -344,12 +344,18 @@ pub fn queue_length(fd: RawFd, request: libc::c_ulong) -> Option<Result<c_int>> 
         .map(|outcome| outcome.map(|_| bytes))
 }
 
-/// Sets, clears or tests this process's record lock on `len` bytes. Gives the kernel's lock type.
-pub fn record_lock(fd: RawFd, command: c_int, kind: c_int, start: u32, len: u32) -> Result<c_int> {
+/// Sets, clears or tests a record lock on `len` bytes, or on all from `start` if that is zero.
+pub fn record_lock(
+    fd: RawFd,
+    command: c_int,
+    kind: c_int,
+    start: u64,
+    len: u32,
+) -> Result<libc::flock> {
     let mut lock = libc::flock {
         l_type: kind as i16,
         l_whence: libc::SEEK_SET as i16,
-        l_start: start.into(),
+        l_start: start as i64,
         l_len: len.into(),
         l_pid: 0,
     };
@@ -360,5 +366,5 @@ pub fn record_lock(fd: RawFd, command: c_int, kind: c_int, start: u32, len: u32)
             [fd as usize, command as usize, &raw mut lock as usize],
         )?
     };
-    Ok(lock.l_type.into())
+    Ok(lock)
 }

@@ -11,6 +11,7 @@ pub mod helper;
 pub mod io_uring;
 pub mod kernel;
 pub mod log;
+pub mod marks;
 pub mod objects;
 pub mod outcome;
 pub mod pause;

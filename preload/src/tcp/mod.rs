@@ -11,6 +11,7 @@ mod lane;
 mod listener;
 mod option_names;
 mod options;
+mod read_back;
 mod rule_file;
 mod socket;
 mod take_over;
@@ -154,6 +155,10 @@ impl Transport for Tcp {
 
     fn adopt(&'static self, fd: RawFd, arrival: Arrival) -> Result<Arc<dyn Socket>, Reason> {
         Ok(TcpSocket::adopt(self, fd, arrival)?)
+    }
+
+    fn adopt_connection(&'static self, fd: RawFd, channel: RawFd) -> Option<Arc<dyn Socket>> {
+        Some(socket::borrow(self, fd, channel)?)
     }
 
     fn try_send(&self, fd: RawFd, to: Shortcut, buffers: &[IoSlice], flags: c_int) -> Attempt {

@@ -49,6 +49,11 @@ pub trait Transport: Any + Sync {
     /// Makes a socket of it, which the caller must put in the descriptor table.
     fn adopt(&'static self, fd: RawFd, arrival: Arrival) -> Result<Arc<dyn Socket>, Reason>;
 
+    /// The same for a connection that has just come over `channel`, if its sender [lent](Socket::lend) it.
+    fn adopt_connection(&'static self, _fd: RawFd, _channel: RawFd) -> Option<Arc<dyn Socket>> {
+        None
+    }
+
     /// The fast path: serves a whole call at once, or declines. It never fails with `EPIPE`.
     /// It must check under its lock that `fd` still leads to `shortcut`.
     fn try_send(&self, fd: RawFd, to: Shortcut, buffers: &[IoSlice], flags: c_int) -> Attempt;

@@ -97,6 +97,12 @@ pub trait Socket: Send + Sync {
     /// Makes the kernel carry it. False if it has to stay.
     fn hand_off(&self, reason: Reason) -> bool;
 
+    /// Hands off a connection that is about to be sent on the Unix socket with this inode, in such a
+    /// way that the receiver can take it over. False if it cannot.
+    fn lend(&self, _channel: u64) -> bool {
+        false
+    }
+
     /// Notes that the program has changed its file status flags.
     fn note_flags_changed(&self);
 

@@ -10,7 +10,6 @@ mod group;
 mod habits;
 mod overflow;
 mod queues;
-mod read_back;
 mod relay;
 mod rendezvous;
 mod share;

@@ -218,9 +218,16 @@ impl Share {
 
     /// A bit for each slot that another process has.
     pub(super) fn other_slots(&self) -> u64 {
-        let is_taken = |start, len| {
+        let is_taken = |start: u32, len| {
             self.is_shared()
-                && kernel::record_lock(self.file.as_raw_fd(), F_GETLK, F_WRLCK, start, len)
+                && kernel::record_lock(
+                    self.file.as_raw_fd(),
+                    F_GETLK,
+                    F_WRLCK,
+                    u64::from(start),
+                    len,
+                )
+                .map(|lock| lock.l_type.into())
                     != Ok(F_UNLCK)
         };
         let slots = (0..64).take_while(|&slot| is_taken(SLOTS + slot, 64 - slot));
@@ -349,7 +356,7 @@ impl Share {
     }
 
     fn set_lock(&self, kind: i32, byte: u32) -> bool {
-        kernel::record_lock(self.file.as_raw_fd(), F_SETLK, kind, byte, 1).is_ok()
+        kernel::record_lock(self.file.as_raw_fd(), F_SETLK, kind, byte.into(), 1).is_ok()
     }
 
     pub(super) fn signal_change(&self) {

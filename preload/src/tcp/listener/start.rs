@@ -9,12 +9,13 @@ use warmwire_stack::ListenAddress;
 
 use super::rendezvous::{self, Name};
 use super::share::Share;
-use super::{Group, Listener, Registry, read_back};
+use super::{Group, Listener, Registry};
 use crate::descriptors::Reason;
 use crate::readiness::SourceSet;
 use crate::sys::kernel;
 use crate::sys::sync::{Arc, MutexGuard};
 use crate::tcp::attributes::Attributes;
+use crate::tcp::read_back;
 use crate::tcp::socket::is_on;
 use crate::tcp::{Tcp, rule_file};
 use crate::transport::Arrival;

@@ -188,6 +188,10 @@ impl Socket for TcpSocket {
         self.leave(reason)
     }
 
+    fn lend(&self, channel: u64) -> bool {
+        sharing::lend(self, channel)
+    }
+
     fn note_flags_changed(&self) {
         sharing::note_change(self);
     }

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::SocketFlags;
 use smallvec::SmallVec;
 
-use super::TcpSocket;
+use super::{TcpSocket, sharing};
 use crate::descriptors::{Entry, File, Reason, Reuse};
 use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
@@ -21,7 +21,7 @@ use crate::sys::sync::{Arc, MutexGuard};
 use crate::tcp::Tcp;
 use crate::tcp::attributes::Attributes;
 use crate::tcp::options::SocketOptions;
-use crate::tcp::take_over::{self, Candidate};
+use crate::tcp::take_over::{self, Candidate, loan};
 use crate::transport::{Blocked, NewSocket, Receiving, Sending};
 
 const SEND_FLAGS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE;
@@ -82,6 +82,9 @@ impl OnKernel<'_> {
     /// Stops following it. The real call then takes the place of ours.
     pub fn leave(mut self, reason: Option<Reason>) -> Stop {
         if let Some(candidate) = self.slot.take() {
+            if reason == Some(Reason::Exit) {
+                self.end_loan(&candidate);
+            }
             take_over::leave_to_kernel(candidate.attributes, reason.unwrap_or(candidate.reason));
         }
         Stop::Kernel
@@ -93,10 +96,17 @@ impl OnKernel<'_> {
             return;
         };
         self.socket.file.publish(Entry::Kernel(candidate.reason));
+        self.end_loan(&candidate);
         // A watch lasts for as long as any process holds the socket.
         let has_watch = candidate.attributes.watches.iter().next().is_some();
         if let Some(holders) = candidate.attributes.holders.take().filter(|_| !has_watch) {
             holders.release();
+        }
+    }
+
+    fn end_loan(&self, candidate: &Candidate) {
+        if candidate.is_lent && candidate.attributes.watches.iter().next().is_none() {
+            let _ = self.socket.file.with_fd(loan::release);
         }
     }
 
@@ -133,6 +143,10 @@ impl OnKernel<'_> {
         is_over: bool,
         timeout: Option<Duration>,
     ) -> Option<Blocked> {
+        if !is_over && self.get().loan.is_some() {
+            // The sender may have changed them.
+            sharing::read_flags(&self.socket.file);
+        }
         if moved > 0 {
             let (socket, calls) = (self.socket, &mut self.get().hurried_calls);
             let is_hurried = is_over && std::mem::replace(calls, calls.saturating_sub(1)) > 0;
@@ -155,7 +169,7 @@ impl OnKernel<'_> {
         if !candidate.is_due(is_cold) {
             return;
         }
-        let goes_on = if !tcp.candidates.is_alone(&candidate.attributes) {
+        let goes_on = if !tcp.candidates.is_alone(&candidate.attributes) || candidate.has_lender() {
             candidate.note_shared()
         } else if take_over::request(tcp, socket.this.clone()) {
             candidate.is_queued = true;

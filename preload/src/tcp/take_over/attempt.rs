@@ -1,7 +1,7 @@
 //! Attempts at take-overs. The service thread makes all but the hurried ones.
 
 use std::fmt::Display;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Weak;
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::sys::sync::Arc;
 use crate::sys::{self, Instant, heap, kernel, thread};
 use crate::tcp::lane::TcpLane;
 use crate::tcp::socket::TcpSocket;
-use crate::tcp::{Tcp, rule_file};
+use crate::tcp::{Tcp, read_back, rule_file};
 use crate::transport::Socket;
 
 /// How long a flow's rule waits for a frame. Idle trading sessions send a heartbeat every 30 s.
@@ -131,9 +131,34 @@ fn steer<'a>(tcp: &'a Tcp, socket: &TcpSocket) -> Result<(&'a TcpLane, Flow), Se
     // A copy, so that the program's calls need not wait for the keeper.
     let copy = socket.file().duplicate().map_err(Setback::passing)?;
     let live = inspect(copy.as_fd())?;
+    settle_loan(tcp, socket, copy.as_raw_fd())?;
     let (lane, _) = judge(tcp, socket, &live)?;
     (lane.expect(live.flow, copy.as_fd())).map_err(Setback::passing)?;
     Ok((lane, live.flow))
+}
+
+/// Makes a connection that another process has sent, and let go of, this one's own.
+fn settle_loan(tcp: &Tcp, socket: &TcpSocket, fd: RawFd) -> Result<(), Setback> {
+    let Some(loan) = socket
+        .candidate()
+        .as_ref()
+        .and_then(|candidate| candidate.loan)
+    else {
+        return Ok(());
+    };
+    let lasting = |reason: Reason| Setback::Lasting(Some(reason), reason.to_string());
+    let host = tcp.open_host().ok_or(Reason::NoOffload)?;
+    if !loan.is_released(fd) {
+        return Err(Setback::Shared);
+    } else if !loan.is_direct(&mut host.diag.lock()) {
+        return Err(lasting(Reason::Passed));
+    }
+    let mut slot = socket.candidate();
+    let candidate = slot.as_mut().ok_or(Setback::passing("it has gone"))?;
+    let options = read_back::options(host, fd, &mut candidate.attributes);
+    options.and_then(|outcome| outcome).map_err(lasting)?;
+    candidate.loan = None;
+    Ok(())
 }
 
 /// Finds the connection's lane and route, unless something stands in the way.

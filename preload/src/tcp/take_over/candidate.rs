@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::loan::Loan;
 use crate::descriptors::Reason;
 use crate::readiness::Watch;
 use crate::sys::{self, Instant};
@@ -32,6 +33,10 @@ pub struct Candidate {
     /// The kernel made it as a client, before the rule file was asked.
     pub needs_rule_check: bool,
     pub has_moved_bytes: bool,
+    /// This process has sent it to another, and is only waiting to close it.
+    pub is_lent: bool,
+    /// Another process has sent it, and this one has yet to check that and to read its options.
+    pub loan: Option<Loan>,
     /// The service thread has it in hand.
     pub is_queued: bool,
     /// How many more of the program's calls try to lift it.
@@ -60,6 +65,7 @@ pub fn is_passing(reason: Reason) -> bool {
             | Balanced
             | Overflow
             | Fork
+            | Lent
             | FailedExec
             | RingFailed
             | Rerouted
@@ -76,6 +82,8 @@ impl Candidate {
             reason,
             needs_rule_check: false,
             has_moved_bytes: false,
+            is_lent: false,
+            loan: None,
             is_queued: false,
             hurried_calls: 0,
             failures: 0,
@@ -95,7 +103,8 @@ impl Candidate {
     /// Whether the library can serve its calls on the kernel's socket, as the kernel would.
     pub fn can_be_served(&self) -> bool {
         let options = self.attributes.options();
-        options.timestamps == Timestamps::default()
+        !self.is_lent
+            && options.timestamps == Timestamps::default()
             && options.stack.receive_low_water <= 1
             && (self.attributes.holders.as_ref()).is_none_or(|holders| holders.is_known())
     }
@@ -105,6 +114,12 @@ impl Candidate {
     pub fn has_fixed_watch(&self) -> bool {
         let is_fixed = |it: &Watch| it.is_one_shot() || !self.attributes.file.has_number(it.fd);
         self.attributes.watches.iter().any(is_fixed)
+    }
+
+    /// Whether the process that sent it may still use it.
+    pub fn has_lender(&self) -> bool {
+        let file = &self.attributes.file;
+        (self.loan).is_some_and(|loan| file.with_fd(|fd| Ok(loan.is_released(fd))) != Ok(true))
     }
 
     /// Counts a call that has moved bytes.

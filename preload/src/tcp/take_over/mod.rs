@@ -7,6 +7,7 @@
 mod attempt;
 mod candidate;
 mod holders;
+pub mod loan;
 
 use std::collections::HashMap;
 use std::sync::Weak;

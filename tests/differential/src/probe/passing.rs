@@ -57,6 +57,15 @@ pub fn receive_descriptor(channel: c_int) -> Option<(Socket, String)> {
     Some((Socket { fd: rights.fd }, text))
 }
 
+/// The same without the library's knowledge. One must be waiting.
+pub fn receive_unseen(channel: &Socket) -> Socket {
+    let (mut rights, mut text) = (Rights::of(-1), [0]);
+    let vectors = [vector_mut(&mut text)];
+    let mut message = rights.attach(&vectors);
+    unseen!(SYS_recvmsg, channel.fd, &raw mut message, 0).must();
+    Socket { fd: rights.fd }
+}
+
 /// Keeps the peer's sockets open beyond the probe's end. It lives in the judge.
 pub struct Heir(UnixDatagram);
 

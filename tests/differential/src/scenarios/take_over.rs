@@ -8,6 +8,7 @@ use super::handoff::{demote, pointers};
 use crate::probe::child::{Companion, drop_privileges};
 use crate::probe::counters::KernelActivity;
 use crate::probe::net::is_preloaded;
+use crate::probe::passing::{receive_descriptor, receive_unseen, send_descriptor, with_rights};
 use crate::probe::prelude::*;
 use crate::probe::waiting::lasting;
 
@@ -21,6 +22,13 @@ pub const SCENARIOS: &[Scenario] = &[
         .once()
         .uses_kernel(),
     scenario!(it_stays_once_a_holder_is_out_of_sight)
+        .once()
+        .uses_kernel(),
+    scenario!(a_worker_that_is_given_it_gets_it).uses_kernel(),
+    scenario!(it_stays_while_its_sender_holds_it)
+        .once()
+        .uses_kernel(),
+    scenario!(it_stays_if_it_came_through_a_stranger)
         .once()
         .uses_kernel(),
     scenario!(unread_bytes_come_along).uses_kernel(),
@@ -221,6 +229,62 @@ fn it_stays_once_a_holder_is_out_of_sight(net: Net) {
         peer.recv(5, MSG_WAITALL),
         child.wait()
     );
+}
+
+/// Forks a child that does `work` with the connection that is sent to the returned socket.
+fn worker(work: impl FnOnce(Socket, Socket)) -> (Child, Socket) {
+    let (near, far) = Socket::unix_pair();
+    let child = Child::fork(|| {
+        let receive = || {
+            far.wait_for(POLLIN);
+            receive_descriptor(far.fd).expect("a descriptor").0
+        };
+        work(receive(), receive());
+    });
+    (child, near)
+}
+
+fn a_worker_that_is_given_it_gets_it(net: Net) {
+    let (child, channel) = worker(|ours, peer| {
+        talk_until_taken_over(&ours, &peer);
+        see!(ours.get(SOL_TCP, TCP_NODELAY), ours.fcntl(F_GETFL, 0));
+        // With Nagle's algorithm, the second would wait for an acknowledgement that never comes.
+        peer.deafen();
+        see!(ours.write(b"a"), ours.write(b"b"), ours.ioctl(0x894b));
+        peer.hear();
+        see!(peer.recv(2, MSG_WAITALL));
+        end(ours, &peer);
+    });
+    let (ours, peer) = net.connection_with(|ours| _ = ours.set(SOL_TCP, TCP_NODELAY, 1));
+    send_descriptor(&channel, &ours, "x");
+    send_descriptor(&channel, &peer, "x");
+    drop(ours);
+    see!(child.wait());
+}
+
+fn it_stays_while_its_sender_holds_it(net: Net) {
+    let (child, channel) = worker(|ours, peer| talk_in_vain(&ours, &peer));
+    let (ours, peer) = net.connection();
+    send_descriptor(&channel, &ours, "x");
+    send_descriptor(&channel, &peer, "x");
+    see!(child.wait());
+    end(ours, &peer);
+}
+
+/// The library does not see the stranger's calls, which keep a copy.
+fn it_stays_if_it_came_through_a_stranger(net: Net) {
+    let (child, channel) = worker(|ours, peer| talk_in_vain(&ours, &peer));
+    let ((ours, peer), (near, far)) = (net.connection(), Socket::unix_pair());
+    send_descriptor(&near, &ours, "x");
+    drop(ours);
+    let copy = receive_unseen(&far);
+    with_rights(copy.fd, "x", |message| {
+        unseen!(SYS_sendmsg, channel.fd, &raw const message, 0)
+    })
+    .must();
+    send_descriptor(&channel, &peer, "x");
+    see!(child.wait());
+    end(copy, &peer);
 }
 
 fn unread_bytes_come_along(net: Net) {

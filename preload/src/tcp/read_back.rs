@@ -1,4 +1,4 @@
-//! Reads back the options of a listener that another program made.
+//! Reads back the options of a socket that another program made.
 
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, RawFd};
@@ -16,6 +16,7 @@ use crate::tcp::options::{self, Context, Effect};
 
 const SO_MEMINFO: c_int = 55;
 const SO_NETNS_COOKIE: c_int = 71;
+const SO_BUF_LOCK: c_int = 72;
 const IP_LOCAL_PORT_RANGE: c_int = 51;
 const TCP_TX_DELAY: c_int = 37;
 const TCP_RTO_MAX_MS: c_int = 44;
@@ -53,16 +54,19 @@ fn read(fd: RawFd, level: c_int, name: c_int) -> Option<SmallVec<[u8; 16]>> {
     Some(value.get(..len)?.into())
 }
 
-/// Gives `listener` the options in which `fd` differs from a new socket. The inner error says why
+/// Gives `socket` the options in which `fd` differs from a new socket. The inner error says why
 /// its connections must stay on the kernel; the outer one, why it cannot be followed at all.
 pub fn options(
     host: &Host,
     fd: RawFd,
-    listener: &mut Attributes,
+    socket: &mut Attributes,
 ) -> Result<Result<(), Reason>, Reason> {
-    let new = tcp_socket(listener.v6, SocketFlags::CLOEXEC).map_err(|_| Reason::Limit)?;
+    let new = tcp_socket(socket.v6, SocketFlags::CLOEXEC).map_err(|_| Reason::Limit)?;
+    let is_connected = kernel::get_int_option(fd, SOL_SOCKET, SO_ACCEPTCONN) == Ok(0)
+        && rustix::net::getpeername(kernel::borrow(fd)).is_ok();
     let changed = |level, name| {
         read(fd, level, name)
+            .filter(|_| !(is_connected && is_the_connections(fd, (level, name))))
             .filter(|value| Some(value) != read(new.as_raw_fd(), level, name).as_ref())
     };
     if changed(SOL_SOCKET, SO_NETNS_COOKIE).is_some() {
@@ -86,7 +90,7 @@ pub fn options(
             // The kernel doubles what it is told.
             value = (options::integer(&value, 0) / 2).to_ne_bytes()[..].into();
         }
-        let known = listener.options_mut();
+        let known = socket.options_mut();
         match options::apply(known, (level, name), &value, &context) {
             Effect::Inherited => known.pass_on((level, name), &value),
             Effect::Own => {}
@@ -99,6 +103,21 @@ pub fn options(
         outcome = Err(Reason::SocketOption.naming("a socket filter or TCP signature key"));
     }
     Ok(outcome)
+}
+
+/// Whether a connected socket reports a value of the kernel's choosing, and not the program's.
+fn is_the_connections(fd: RawFd, option: (c_int, c_int)) -> bool {
+    let is_tuned =
+        |lock| kernel::get_int_option(fd, SOL_SOCKET, SO_BUF_LOCK).unwrap_or(0) & lock == 0;
+    match option {
+        (SOL_SOCKET, SO_SNDBUF) => is_tuned(1),
+        (SOL_SOCKET, SO_RCVBUF) => is_tuned(2),
+        (IPPROTO_TCP, name) => matches!(
+            name,
+            TCP_MAXSEG | TCP_WINDOW_CLAMP | TCP_CONGESTION | TCP_SAVE_SYN
+        ),
+        _ => false,
+    }
 }
 
 /// Filters and the keys of TCP-MD5 and TCP-AO cannot be read, but the socket is charged for them.
