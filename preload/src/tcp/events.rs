@@ -18,7 +18,9 @@ pub fn handle(tcp: &Tcp, event: Event) {
         Event::Sweep => {
             tcp.lanes().for_each(|lane| lane.sweep());
             take_over::run(tcp);
-            let closed = tcp.all_lanes().filter(|lane| lane.is_closed());
+            // Lanes that are closed for an `exec` may open again.
+            let is_over = tcp.open_host().is_some();
+            let closed = tcp.all_lanes().filter(|lane| lane.is_closed() && is_over);
             closed.for_each(|lane| lane.free_ports());
             // A killed worker cannot signal the others, so poll for its locks.
             listener::review(tcp);
