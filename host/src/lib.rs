@@ -8,6 +8,7 @@ pub mod keeper;
 pub mod network;
 pub mod platform;
 pub mod rules;
+pub mod seccomp;
 pub mod settings;
 mod sockopt;
 pub mod stats;

@@ -29,7 +29,9 @@ mod xdp;
 
 pub use delegation::{DeviceRule, RuleInstaller};
 pub use error::{OpenError, RingFailure, SteerError};
-pub use open::{Backend, Interface, Opened, RingConfig, RingSize, open, survey_xdp};
+pub use open::{
+    Backend, Interface, Opened, RingConfig, RingSize, open, open_without_waiting, survey_xdp,
+};
 pub use packet::PACKET_BUFFER_BYTES;
 pub use ring::{Capabilities, Counters, Outgoing, Received, Ring, RingDescriptors};
 pub use rule::{PortRange, PortSlice, Rule, Steering};

@@ -81,7 +81,19 @@ pub struct Opened {
 ///
 /// Unless `xdp` is asked for, this disturbs neither the link nor other programs' traffic. `xdp` may
 /// restart the link, and then returns once the carrier is back.
-pub fn open(interface: &Interface, mut config: RingConfig) -> Result<Opened, OpenError> {
+pub fn open(interface: &Interface, config: RingConfig) -> Result<Opened, OpenError> {
+    let opened = open_without_waiting(interface, config)?;
+    if opened.ring.capabilities().backend == Backend::Xdp {
+        xdp::wait_for_carrier(interface);
+    }
+    Ok(opened)
+}
+
+/// Like [`open`], but does not wait for a carrier. What is sent until there is one is lost.
+pub fn open_without_waiting(
+    interface: &Interface,
+    mut config: RingConfig,
+) -> Result<Opened, OpenError> {
     let chosen = config.backend;
     let mut attempt = |backend| {
         open_backend(backend, interface, &mut config)

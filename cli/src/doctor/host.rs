@@ -91,7 +91,7 @@ fn privileges(held: CapabilitySet) -> Finding {
     } else if !held.contains(CapabilitySet::NET_ADMIN) {
         finding(
             Warning,
-            "no CAP_NET_ADMIN, so connections cannot survive fork, exec or exit",
+            "no CAP_NET_ADMIN, so programs stay on the kernel unless WARMWIRE_BACKEND or WARMWIRE_REQUIRE is set; connections then cannot survive fork, exec or exit",
         )
         .cure(GRANT)
     } else {

@@ -14,6 +14,8 @@ use rustix::process::{self, Pid, Resource, WaitOptions};
 use rustix::thread::{self, CapabilitySet};
 use syscalls::{Sysno, syscall};
 
+use crate::seccomp;
+
 /// Where the keeper finds its end of the door.
 pub const DOOR: RawFd = 3;
 /// All that the keeper keeps. The last is for restoring a connection on a port below 1024.
@@ -134,17 +136,24 @@ extern "C" fn become_the_keeper(plan: *mut c_void) -> c_int {
 }
 
 /// Only root keeps its capabilities across `exec` unasked, and it would regain those it gave up.
+///
+/// Hardened systemd units forbid `capset`. With ambient capabilities neither side of the `exec` needs it.
 fn pass_capabilities_on() {
     let _ = thread::set_no_new_privs(true);
     let Ok(mut sets) = thread::capabilities(None) else {
         return;
     };
-    for capability in CAPABILITIES {
-        if sets.permitted.contains(capability) {
-            sets.inheritable |= capability;
-            let _ = thread::set_capabilities(None, sets);
-            let _ = thread::configure_capability_in_ambient_set(capability, true);
-        }
+    let kept = sets.permitted & CapabilitySet::from_iter(CAPABILITIES);
+    let is_root = process::geteuid().is_root()
+        && thread::capabilities_secure_bits().is_ok_and(|bits| bits.is_empty())
+        && (kept.iter()).all(|it| thread::capability_is_in_bounding_set(it) == Ok(true));
+    if !is_root && !sets.inheritable.contains(kept) && !seccomp::is_fatal(libc::SYS_capset) {
+        sets.inheritable |= kept;
+        let _ = thread::set_capabilities(None, sets);
+    }
+    let _ = thread::clear_ambient_capability_set();
+    for capability in kept {
+        let _ = thread::configure_capability_in_ambient_set(capability, true);
     }
 }
 
@@ -179,7 +188,7 @@ unsafe fn keep_only_the_door(door: RawFd) -> Result<(), syscalls::Errno> {
 }
 
 /// Returns the former mask. Unlike libc's call, this covers the signals that libc uses itself.
-fn set_signal_mask(mask: u64) -> u64 {
+pub(crate) fn set_signal_mask(mask: u64) -> u64 {
     let mut former = 0_u64;
     // SAFETY: both sets have the size that we name.
     let _ = unsafe {

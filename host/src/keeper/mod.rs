@@ -15,6 +15,7 @@ mod silence;
 
 pub use door::Door;
 pub use launch::Launcher;
+pub(crate) use launch::set_signal_mask;
 pub use ledger::{Entry, Ledger};
 pub use protocol::{Hold, Privileges};
 pub use server::serve;

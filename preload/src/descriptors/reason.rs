@@ -78,6 +78,7 @@ reasons! {
     IoUring => "the program uses io_uring",
     RingFailed => "its ring failed",
     Rerouted => "its route or address moved to another interface",
+    Asymmetric => "its peer's frames arrive on another interface than its own leave by",
     Unanswered => "its SYN got no answer, which may be arriving on another interface",
     ListenerLeft => "its listener was closed or shared, and too many connections remained",
     KeeperDied => "the keeper died",

@@ -7,7 +7,7 @@ use std::ffi::c_long;
 
 use rustix::thread::{CapabilitySets, set_capabilities};
 
-use super::{Open, Process, retire};
+use super::{Open, Process, retire, verbs_privileges};
 use crate::descriptors::ENTRIES;
 use crate::sys::arch::syscall;
 use crate::sys::objects::{self, Program};
@@ -57,6 +57,20 @@ pub fn after_privilege_change(change: Option<PrivilegeChange>) {
         && retire::stop_service_thread()
     {
         retire::restart_service_thread();
+    }
+}
+
+/// Warms a process that is about to lose the privileges for that, if it has put it off.
+pub fn before_privilege_drop() {
+    let Some(process) = Process::current().filter(|it| it.engine().is_none() && it.is_self())
+    else {
+        return;
+    };
+    let lineage = *process.lineage.lock();
+    if (lineage.awaits_address && lineage.door.is_none())
+        || verbs_privileges::must_open_before_drop(process)
+    {
+        process.warm();
     }
 }
 

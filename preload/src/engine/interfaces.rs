@@ -1,17 +1,33 @@
 //! Chooses interfaces, and opens lanes on them.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use rustix::thread::CapabilitySet;
 use warmwire_host::network::Link;
 use warmwire_ring::{Backend, Interface, Opened, RingConfig};
 
+use super::verbs_privileges::insists_on_verbs;
 use super::warm::{Obstacle, during};
-use super::{Engine, Open, Process};
-use crate::descriptors::{ENTRIES, Reason};
+use super::{Engine, Process};
+use crate::descriptors::Reason;
 use crate::lane::{Lane, Topic};
 use crate::sys::settings::settings;
 use crate::sys::{self, kernel};
+
+/// How a lane's ring is opened.
+#[derive(Clone, Copy)]
+pub(super) struct Opening {
+    /// Another lane, or an ancestor, may have the queues. `packet` will then do.
+    may_be_taken: bool,
+    /// Only the warm-up waits for a link that `xdp` restarts. Later, other lanes need the thread.
+    awaits_carrier: bool,
+}
+
+impl Opening {
+    /// For an interface that has a lane already.
+    pub const SPARE: Self = Self {
+        may_be_taken: true,
+        awaits_carrier: false,
+    };
+}
 
 impl Engine {
     /// Opens lanes on the interfaces that have none. Gives what stood in the way.
@@ -27,13 +43,17 @@ impl Engine {
         let links = (network.links()).filter(|link| is_chosen(link) && is_new(&link.interface));
         let interfaces: Vec<Interface> = links.map(|link| link.interface.clone()).collect();
         drop(network);
+        let first = Opening {
+            may_be_taken: self.is_child,
+            awaits_carrier: !self.host.is_open(),
+        };
         let mut obstacles = Vec::new();
         for interface in interfaces {
-            if let Err(obstacle) = self.open_lane(&interface, self.is_child) {
+            if let Err(obstacle) = self.open_lane(&interface, first) {
                 self.refused.lock().push(interface);
                 obstacles.push(obstacle);
             } else if let Err(obstacle) =
-                (1..settings().lanes).try_for_each(|_| self.open_lane(&interface, true))
+                (1..settings().lanes).try_for_each(|_| self.open_lane(&interface, Opening::SPARE))
             {
                 tracing::warn!("fewer lanes than WARMWIRE_LANES asks for: {obstacle}");
             }
@@ -49,30 +69,17 @@ impl Engine {
             && self.host.is_filtered(true)
     }
 
-    /// A server may drop its privileges before it listens. A verbs lane then gets rules only through
-    /// the keeper. One that cannot, if still unused, makes way for one on `packet`.
-    pub fn before_listen(&'static self) {
-        let is_powerless = |lane: &&Lane| {
-            lane.capabilities.backend == Backend::Verbs
-                && !lane.delegates_rules
-                && !may_open_rings()
-                && !(self.process).any_usage(lane, |it| it.has_listeners || it.has_connections)
-        };
-        for lane in self.lanes().filter(is_powerless).collect::<Vec<_>>() {
-            match self.open_lane(&lane.interface, true) {
-                Ok(()) => self.close_lane(lane, Reason::Steering),
-                Err(obstacle) => tracing::info!("cannot replace a verbs lane: {obstacle}"),
-            }
-        }
-    }
-
-    fn open_lane(&'static self, interface: &Interface, may_be_taken: bool) -> Result<(), Obstacle> {
+    pub(super) fn open_lane(
+        &'static self,
+        interface: &Interface,
+        how: Opening,
+    ) -> Result<(), Obstacle> {
         let (_alone, sources) = (self.opening.lock(), &self.process.sources);
         if sources.is_full() {
             return Err(Obstacle::TooManyLanes);
         }
         let (name, began) = (&interface.name, sys::now());
-        let opened = self.open_ring(interface, may_be_taken)?;
+        let opened = self.open_ring(interface, how)?;
         self.statistics
             .note_step(format_args!("{name} ring"), began);
         let began = sys::now();
@@ -102,7 +109,7 @@ impl Engine {
     }
 
     /// A worker may have dropped the privileges for its parent's backend, or find the queues taken.
-    fn open_ring(&self, interface: &Interface, may_be_taken: bool) -> Result<Opened, Obstacle> {
+    fn open_ring(&self, interface: &Interface, how: Opening) -> Result<Opened, Obstacle> {
         let config = |backend, packet_socket| RingConfig {
             backend,
             verbs_library: settings().verbs_library.clone(),
@@ -110,11 +117,15 @@ impl Engine {
             ..RingConfig::default()
         };
         if may_open_rings() {
-            match warmwire_ring::open(interface, config(settings().backend, None)) {
-                Err(why) if may_be_taken && insists_on_verbs() => {
+            let open = match how.awaits_carrier {
+                true => warmwire_ring::open,
+                false => warmwire_ring::open_without_waiting,
+            };
+            match open(interface, config(settings().backend, None)) {
+                Err(why) if how.may_be_taken && insists_on_verbs() => {
                     tracing::warn!("using packet in place of the {why}")
                 }
-                Err(why) if may_be_taken => tracing::info!("passed over the {why}"),
+                Err(why) if how.may_be_taken => tracing::info!("passed over the {why}"),
                 outcome => return Ok(outcome?),
             }
         } else if insists_on_verbs() {
@@ -132,36 +143,6 @@ impl Engine {
             config(Some(Backend::Packet), Some(socket)),
         )?)
     }
-}
-
-/// Opens a forked child's lanes now, if they would be on `verbs` and it is about to lose the right to
-/// open them. That is slow, so it is done only for a child that has a listener, or if `verbs` was named.
-pub fn before_privilege_drop() {
-    let Some(process) = Process::current().filter(|it| it.engine().is_none() && it.is_self())
-    else {
-        return;
-    };
-    let ancestor = process.lineage.lock().host;
-    let is_listener = |open: &Open| matches!(open, Open::Socket(socket) if socket.is_listener());
-    let has_listener = || {
-        (ENTRIES.iter()).any(|(fd, _)| process.table.hold(fd).is_some_and(|it| is_listener(&it)))
-    };
-    if ancestor.is_some_and(|host| host.has_used_verbs.load(Relaxed))
-        && (settings().backend == Some(Backend::Verbs) || has_listener())
-        && may_open_rings()
-        // It may have changed its root directory first.
-        && rustix::fs::stat(c"/dev/infiniband").is_ok()
-    {
-        process.warm();
-    }
-}
-
-/// Whether the user must be told that a lane is not on `verbs`. A library that stands in for
-/// libibverbs never serves a process without privileges, so there it takes `WARMWIRE_REQUIRE` too.
-fn insists_on_verbs() -> bool {
-    let settings = settings();
-    settings.backend == Some(Backend::Verbs)
-        && (settings.require || settings.verbs_library.is_none())
 }
 
 pub(super) fn is_chosen(link: &Link) -> bool {

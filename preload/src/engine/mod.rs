@@ -15,12 +15,13 @@ pub mod retire;
 mod service;
 pub mod spawn;
 mod statistics;
+mod verbs_privileges;
 mod warm;
 
 use std::net::IpAddr;
 use std::sync::OnceLock;
 
-pub use interfaces::{before_privilege_drop, could_hand_off, may_open_rings};
+pub use interfaces::{could_hand_off, may_open_rings};
 pub use open::{Epoll, Open};
 pub use process::{Process, has_warmed, is_active};
 pub use warm::refuse;

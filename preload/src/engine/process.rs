@@ -52,6 +52,8 @@ pub(super) struct Lineage {
     pub rules: Option<&'static Rules>,
     /// The nearest ancestor's, whose view of the firewall a child starts from.
     pub host: Option<&'static Host>,
+    /// No interface had an address before `main`, so warming was put off.
+    pub awaits_address: bool,
 }
 
 /// The kernel zeroes this page in any child. So one that no fork handler has seen, such as one of a

@@ -7,8 +7,10 @@ use std::sync::atomic::{AtomicBool, Ordering::*};
 use std::time::Duration;
 
 use rustix::thread::{CpuSet, sched_setaffinity};
+use warmwire_host::seccomp;
 
 use super::confinement::PrivilegeChange;
+use super::warm::Obstacle;
 use super::{Engine, spawn};
 use crate::descriptors::Reason;
 use crate::lane::{IdlePoller, TICK, Topic};
@@ -102,7 +104,10 @@ impl Service {
         if let Some(cpu) = settings().service_cpu {
             let mut cpus = CpuSet::new();
             cpus.set(cpu);
-            if let Err(error) = sched_setaffinity(None, &cpus) {
+            if seccomp::is_fatal(libc::SYS_sched_setaffinity) {
+                let obstacle = Obstacle::Filtered("sched_setaffinity");
+                tracing::warn!("WARMWIRE_SERVICE_CPU is ignored: {obstacle}");
+            } else if let Err(error) = sched_setaffinity(None, &cpus) {
                 tracing::warn!("WARMWIRE_SERVICE_CPU: cannot run on CPU {cpu}: {error}");
             }
         }

@@ -6,10 +6,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::CapabilitySet;
 use warmwire_host::keeper::{Door, Launcher};
 use warmwire_host::network::{Network, RouteQuery};
 use warmwire_host::platform::{self, TooOld};
 use warmwire_host::rules::{Rules, RulesError};
+use warmwire_host::seccomp;
+use warmwire_host::settings::Prewarm;
 use warmwire_ring::{Backend, OpenError};
 
 use super::interfaces::{is_chosen, may_open_rings};
@@ -36,9 +39,19 @@ pub(super) enum Obstacle {
     #[error("the process lacks CAP_NET_RAW; run as root, or grant CAP_NET_RAW and CAP_NET_ADMIN")]
     Unprivileged,
     #[error(
+        "without CAP_NET_ADMIN, offloaded connections would not survive fork or exec; grant it, or set WARMWIRE_BACKEND to offload all the same"
+    )]
+    NoHandOff,
+    #[error(
         "no suitable Ethernet interface has an address; check `ip address` and WARMWIRE_INTERFACES"
     )]
     NoInterface,
+    #[error("a system-call filter forbids {0}; in a systemd unit, add SystemCallFilter={0}")]
+    Filtered(&'static str),
+    #[error(
+        "netlink sockets are refused; in a systemd unit, add RestrictAddressFamilies=AF_NETLINK AF_PACKET"
+    )]
+    NoNetlink,
     #[error("the hard limit on open files is {0}; raise it to {LEAST_OPEN_FILES} or more")]
     FewDescriptors(u64),
     #[error(
@@ -60,6 +73,22 @@ pub(super) enum Obstacle {
     TooManyLanes,
 }
 
+/// Why a process warms.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    NoneYet,
+    /// Even with no interface to open, since its listeners must be offloaded once there is one.
+    Socket,
+}
+
+/// Offload without hand-off breaks some programs, so the user must ask for it.
+fn check_hand_off(is_possible: bool) -> Result<(), Obstacle> {
+    let is_asked_for = settings().backend.is_some() || settings().require;
+    (is_possible || is_asked_for)
+        .then_some(())
+        .ok_or(Obstacle::NoHandOff)
+}
+
 pub(super) fn during<T>(
     step: &'static str,
     result: Result<T, impl Into<io::Error>>,
@@ -72,9 +101,17 @@ impl Process {
     #[inline]
     pub fn warm(&'static self) -> Option<&'static Engine> {
         if self.engine().is_none() && !self.is_forbidden() {
-            cancel::shielded(|| self.warm_now());
+            cancel::shielded(|| self.warm_now(Need::Socket));
         }
         self.engine().filter(|engine| engine.host.is_open())
+    }
+
+    /// Warms before `main`. On a host without an address, that waits for the first socket.
+    pub fn prewarm(&'static self) {
+        self.warm_now(match settings().prewarm {
+            Prewarm::Always => Need::Socket,
+            _ => Need::NoneYet,
+        });
     }
 
     /// Keeps this process and its descendants from offloading any new socket. True for the one
@@ -86,34 +123,46 @@ impl Process {
     }
 
     #[cold]
-    fn warm_now(&'static self) {
+    fn warm_now(&'static self, need: Need) {
         let mut lineage = self.lineage.lock();
         if self.engine().is_some() || self.is_forbidden() {
             return;
         }
         settings::start_log();
         totals::start();
-        match self.make_engine(&mut lineage) {
+        match self.make_engine(&mut lineage, need) {
             Ok(engine) => {
                 lineage.host = Some(engine.host);
                 engine.host.set_open(true);
                 self.engine.get_or_init(|| engine);
                 signals::guard_defaults();
             }
+            Err(Obstacle::NoInterface) if !settings().require => lineage.awaits_address = true,
             Err(obstacle) => refuse(self, &obstacle),
         }
     }
 
-    fn make_engine(&'static self, lineage: &mut Lineage) -> Result<&'static Engine, Obstacle> {
+    fn make_engine(
+        &'static self,
+        lineage: &mut Lineage,
+        need: Need,
+    ) -> Result<&'static Engine, Obstacle> {
         platform::check()?;
         if lineage.door.is_none() && !may_open_rings() {
             return Err(Obstacle::Unprivileged);
+        }
+        if lineage.door.is_none() {
+            check_hand_off(kernel::has_capability(CapabilitySet::NET_ADMIN))?;
         }
         if let Some(limit @ ..LEAST_OPEN_FILES) = getrlimit(Resource::Nofile).maximum {
             return Err(Obstacle::FewDescriptors(limit));
         }
         if !heap::has_address_space(LEAST_ADDRESS_SPACE << 20) {
             return Err(Obstacle::LittleMemory);
+        }
+        let needs_bpf = settings().backend == Some(Backend::Xdp) && lineage.door.is_none();
+        if needs_bpf && seccomp::is_fatal(libc::SYS_bpf) {
+            return Err(Obstacle::Filtered("bpf"));
         }
         during("cannot set memory aside", heap::map_reserve())?;
         let rules = leak_once(&mut lineage.rules, || {
@@ -124,8 +173,11 @@ impl Process {
             Some(parent) => Network::open_after(&parent.network.lock()),
             None => Network::open(),
         };
-        let network = during("cannot read the routes", network)?;
-        if !network.links().any(is_chosen) {
+        let network = network.map_err(|error| match error.raw_os_error() {
+            Some(libc::EAFNOSUPPORT) => Obstacle::NoNetlink,
+            _ => Obstacle::System("cannot read the routes", error),
+        })?;
+        if !network.links().any(is_chosen) && (need == Need::NoneYet || settings().require) {
             return Err(Obstacle::NoInterface);
         }
         let door = leak_once(&mut lineage.door, || {
@@ -133,6 +185,7 @@ impl Process {
         })?;
         let keeper = during("cannot reach the keeper", door.enter())?;
         let icmp = during("cannot listen for ICMP errors", keeper.icmp())?;
+        check_hand_off(keeper.privileges().net_admin)?;
         let host = during(
             "cannot prepare the service thread",
             Host::new(keeper, network, rules),
@@ -189,7 +242,10 @@ impl Engine {
         self.resolve_peers();
         let mut obstacles = self.open_new_interfaces();
         if self.lanes().next().is_none() && !self.waits_for_firewall() {
-            return Err(obstacles.pop().unwrap_or(Obstacle::NoInterface));
+            obstacles.pop().map_or(Ok(()), Err)?;
+            if !self.is_child {
+                tracing::warn!("staying on the kernel for now: {}", Obstacle::NoInterface);
+            }
         }
         obstacles.iter().for_each(|obstacle| give_up(obstacle));
         if settings().backend == Some(Backend::Xdp) {

@@ -47,7 +47,7 @@ pub(super) fn before_thread_exit() {
 pub(super) fn before_privilege_drop() {
     finish_warming();
     if engine::is_active() && !engine::has_warmed() {
-        aside(engine::before_privilege_drop);
+        aside(confinement::before_privilege_drop);
     }
 }
 

@@ -40,7 +40,7 @@ extern "C" fn construct() {
             }
             (_, Prewarm::Always) | (Program::Networked, Prewarm::Auto) => {
                 real::resolve_all();
-                Process::get().and_then(Process::warm);
+                Process::get().into_iter().for_each(Process::prewarm);
             }
             _ => {}
         }

@@ -2,6 +2,7 @@
 
 use warmwire_host::network::Changes;
 
+use super::lane::asymmetry;
 use super::{Tcp, cache_warming, listener, take_over};
 use crate::descriptors::Reason;
 use crate::transport::Event;
@@ -11,7 +12,10 @@ pub fn handle(tcp: &Tcp, event: Event) {
         Event::Started(host) => _ = tcp.host.set(host),
         Event::WarmCaches => cache_warming::run(tcp),
         Event::Work(lane) => {
-            tcp.lane(lane.index).into_iter().for_each(|it| it.do_work());
+            if let Some(lane) = tcp.lane(lane.index) {
+                asymmetry::find_owners(tcp, lane);
+                lane.do_work();
+            }
             take_over::run(tcp);
         }
         Event::Tick => listener::pass_on_unaccepted(tcp),
@@ -22,6 +26,7 @@ pub fn handle(tcp: &Tcp, event: Event) {
             let is_over = tcp.open_host().is_some();
             let closed = tcp.all_lanes().filter(|lane| lane.is_closed() && is_over);
             closed.for_each(|lane| lane.free_ports());
+            asymmetry::mirror_pools(tcp);
             // A killed worker cannot signal the others, so poll for its locks.
             listener::review(tcp);
         }
@@ -80,7 +85,7 @@ fn follow_network(tcp: &Tcp, changes: Changes) {
             lane.remove_flow_rules();
         }
     }
-    if changes.addresses {
+    if changes.addresses || changes.links {
         tcp.lanes().for_each(|lane| lane.steer_or_log());
     }
     if changes.firewall || changes.links || changes.addresses {

@@ -111,6 +111,7 @@ impl Tcp {
             _ => lanes[self.thread_rank() % lanes.len()],
         };
         rule_file::check_client(host, peer, route.source)?;
+        lane::check_source(&host.network.lock(), &route)?;
         Ok((lane, route))
     }
 
@@ -195,6 +196,7 @@ impl Transport for Tcp {
         let new = TcpLane::attach(lane, self)?;
         let new = self.lanes[usize::from(lane.index)].get_or_init(|| new);
         self.attached.fetch_or(SourceSet::of(lane.index).0, AcqRel);
+        lane::asymmetry::note_lanes(self);
         new.grow_port_pool()
     }
 

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, Result};
 
+use super::driver::Driver;
 use crate::Interface;
 use crate::netlink::{Channel, Request};
 
@@ -47,7 +48,8 @@ impl LinkState {
 /// attached, since another program's exit restarts the link too.
 pub fn wait_for_carrier(interface: &Interface) {
     let awaits_carrier = || LinkState::of(interface.index).is_ok_and(|link| link.awaits_carrier());
-    if !awaits_carrier() {
+    // A virtual link does not restart, and its other end may never come.
+    if !awaits_carrier() || Driver::of(interface.index).is_ok_and(|driver| driver.is_virtual) {
         return;
     }
     let (name, began) = (&interface.name, Instant::now());

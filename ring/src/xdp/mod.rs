@@ -28,6 +28,7 @@ use crate::{
 };
 use bpf::{Board, Hook, Program};
 use driver::Driver;
+pub use link::wait_for_carrier;
 use plan::{Mode, Plan};
 use receive::{Prompting, Receiver};
 use setup::Claim;
@@ -79,9 +80,6 @@ pub fn open(interface: &Interface, size: RingSize) -> Result<Opened, Obstacle> {
         frames = plan.receive_frames,
         "attached an XDP program"
     );
-    if !driver.is_virtual {
-        link::wait_for_carrier(interface);
-    }
     let ring = XdpRing {
         link: Some(link),
         receiver: Receiver::new(queues, plan.chunk, prompting, driver.is_virtual),

@@ -7,7 +7,8 @@ use rustix::thread::CapabilitySet;
 use warmwire_harness::{Host, PATIENCE, wait_until};
 use warmwire_ring::Backend::{Packet, Xdp};
 use warmwire_ring::{
-    PortRange, PortSlice, RingConfig, RingFailure, Rule, SteerError, open, survey_xdp,
+    PortRange, PortSlice, RingConfig, RingFailure, Rule, SteerError, open, open_without_waiting,
+    survey_xdp,
 };
 
 use crate::kernel_peer::transfer;
@@ -46,6 +47,7 @@ as_root!(
     masks_are_limited_and_their_places_reused,
     only_an_unfinished_checksum_is_called_verified,
     a_long_outage_neither_fills_the_ring_nor_leaks_its_frames,
+    a_ring_can_open_without_waiting_for_a_carrier,
     a_driver_without_xdp_gets_the_generic_hook_and_long_frames,
 );
 
@@ -346,4 +348,25 @@ fn mount_own_sysfs() {
             0
         );
     }
+}
+
+/// A tap has no carrier while nobody holds it, and its driver counts as a real one.
+fn a_ring_can_open_without_waiting_for_a_carrier() {
+    // Less than the wait.
+    let _limit = warmwire_harness::time_limit(Duration::from_secs(14));
+    let host = Host::new();
+    host.sh("ip tuntap add tap0 mode tap; ip link set tap0 up");
+    let index = host.sh("ip -o link show tap0 | cut -d: -f1");
+    let interface = warmwire_ring::Interface {
+        index: index.trim().parse().unwrap(),
+        name: "tap0".into(),
+        mac: NEAR_MAC,
+        mtu: 1500,
+    };
+    let _opened = host.enter(|| open_without_waiting(&interface, config(Xdp)).unwrap());
+    let link = host.sh("ip link show tap0");
+    assert!(
+        link.contains("xdp") && link.contains("NO-CARRIER"),
+        "{link}"
+    );
 }

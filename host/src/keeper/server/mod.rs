@@ -87,7 +87,11 @@ fn settle() -> Privileges {
         permitted: kept,
         inheritable: CapabilitySet::empty(),
     };
-    let _ = thread::set_capabilities(None, sets);
+    let has_more = thread::capabilities(None)
+        .is_ok_and(|held| held.permitted != kept || held.effective != kept);
+    if has_more && !crate::seccomp::is_fatal(libc::SYS_capset) {
+        let _ = thread::set_capabilities(None, sets);
+    }
     // A capability counts only in the user namespace that owns the network, so try them.
     let may_repair = |socket| crate::sockopt::set(socket, libc::SOL_TCP, libc::TCP_REPAIR, &1);
     Privileges {

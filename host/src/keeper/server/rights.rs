@@ -16,6 +16,7 @@ use crate::keeper::silence::Item;
 use crate::sockopt;
 
 const SO_NETNS_COOKIE: i32 = 71;
+const LOOPBACK: u32 = 1;
 const TCP_LISTEN: u8 = 10;
 const MAX_HOLDS: usize = 1 << 17;
 
@@ -92,9 +93,9 @@ impl Rights {
             .into_iter()
             .flat_map(HashMap::values);
         held.any(|binding| binding.covers(local.ip(), remote, interface))
-            || self.reserved.iter().any(|&(block, on)| {
-                block.contains(local.port()) && interface.is_none_or(|index| index == on)
-            })
+            // On other interfaces too, since a peer's frames may move there.
+            || (interface != Some(LOOPBACK)
+                && (self.reserved.iter()).any(|(block, _)| block.contains(local.port())))
     }
 
     pub fn covers_flow(&self, flow: &Flow) -> bool {

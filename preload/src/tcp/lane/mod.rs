@@ -1,7 +1,9 @@
 //! TCP's part of one lane: a stack, and the connections, listeners and ports that it serves.
 
 mod accept_queues;
+mod addresses;
 mod arrivals;
+pub mod asymmetry;
 mod connections;
 mod group_page;
 mod hand_off;
@@ -17,6 +19,7 @@ use std::io;
 use std::ops::Deref;
 
 pub use accept_queues::QueueSettings;
+pub use addresses::check_source;
 pub use connections::Connection;
 pub use group_page::GroupPage;
 pub use hand_off::hand_off_unaccepted;
@@ -37,6 +40,7 @@ pub struct TcpLane {
     attached: Attached<State>,
     rules: Mutex<steering::Installed>,
     take_overs: Mutex<take_over::Installed>,
+    mirror: Mutex<asymmetry::Mirror>,
 }
 
 impl Deref for TcpLane {
@@ -55,6 +59,7 @@ impl TcpLane {
             attached: lane.attach(|protocol| State::new(lane, tcp, protocol, secret, seed)),
             rules: Mutex::default(),
             take_overs: Mutex::default(),
+            mirror: Mutex::default(),
         })
     }
 
@@ -117,6 +122,7 @@ impl TcpLane {
         self.hand_off_flows(reason, |_| true);
         take_over::remove_unused_rules(self);
         self.steer_or_log();
+        asymmetry::set_mirrored(self, Default::default());
     }
 
     /// Closes every connection, as the kernel would when the process ends.

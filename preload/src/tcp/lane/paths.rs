@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use warmwire_host::network::{Link, Neighbour, Network, NoRoute, Route, RouteQuery, Unsuitable};
+use warmwire_host::network::{Neighbour, Network, NoRoute, Route, RouteQuery};
 use warmwire_stack::{Failure, Flow, MacAddress, Path, PathUpdate, State as Phase};
 
-use super::{Locked, hand_off};
+use super::{Locked, addresses, hand_off};
 use crate::descriptors::Reason;
 use crate::lane::Lane;
 
@@ -16,6 +16,8 @@ pub(super) struct Paths {
     interface: u32,
     /// The local addresses that the rules cover.
     pub addresses: Vec<IpAddr>,
+    /// The local addresses that the port pool's rules are for.
+    pub sources: Vec<IpAddr>,
     /// The next hops in use, and those that were until the last [`update`].
     hops: HashSet<IpAddr>,
     /// A connection has a next hop that does not answer.
@@ -30,6 +32,7 @@ impl Paths {
             lane,
             interface: lane.interface.index,
             addresses: Vec::new(),
+            sources: Vec::new(),
             hops: HashSet::with_capacity(16),
             has_failed_hop: false,
             timeouts: 0,
@@ -152,13 +155,7 @@ pub(super) fn check(locked: &mut Locked) {
     paths.resolve_hops(&mut network, |known| {
         has_timed_out || known == Neighbour::Failed
     });
-    let is_other_link = |link: &Link| {
-        link.interface.index != paths.interface
-            && link.up
-            && link.has_routable_address()
-            && link.unsuitable != Some(Unsuitable::Loopback)
-    };
-    let has_other_links = network.links().any(is_other_link);
+    let has_other_links = addresses::has_other_uplink(&network, paths.interface);
     drop(network);
     // The answer to a SYN may be arriving on another interface, where only the kernel receives it.
     if has_timed_out && has_other_links {

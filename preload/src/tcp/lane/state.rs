@@ -13,6 +13,7 @@ use warmwire_stack::{
 
 use super::accept_queues::AcceptQueues;
 use super::arrivals::Arrivals;
+use super::asymmetry::Held;
 use super::connections::{Connection, Connections};
 use super::hand_off::{self, SpareDescriptor};
 use super::paths::Paths;
@@ -39,6 +40,7 @@ pub struct State {
     transport: u8,
     protocol: u8,
     pub(super) placeholders: &'static Placeholders,
+    pub(super) held: Held,
     pub(super) paths: Paths,
     pub(super) ports: PortPool,
     pub(super) unmatched: Unmatched,
@@ -77,6 +79,7 @@ impl State {
             transport: tcp.index,
             protocol,
             placeholders: tcp.placeholders,
+            held: Held::default(),
             paths: Paths::new(lane),
             ports: PortPool::new(u64::from_ne_bytes(seed)),
             unmatched: Unmatched::default(),
@@ -252,6 +255,11 @@ impl State {
 
     #[cold]
     fn on_unmatched(&mut self, flow: Flow, received: Received) {
+        // It may belong to a connection on another interface's lane.
+        let is_unknown = !self.arrivals.has(&flow) && !self.unmatched.is_kernels(&flow);
+        if is_unknown && self.held.take(self.lane, flow, received.frame) {
+            return;
+        }
         if self.arrivals.note_frame(self.lane, &flow, &received) {
             match self.queues.relays(&flow) {
                 true => self.relay(&flow, received.frame, false),

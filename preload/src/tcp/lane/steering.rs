@@ -11,6 +11,7 @@ use warmwire_host::keeper::Hold;
 use warmwire_ring::{PortRange, PortSlice, Rule};
 use warmwire_stack::{Flow, State as Phase};
 
+use super::addresses::Served;
 use super::{Locked, State, TcpLane, hand_off};
 use crate::descriptors::{File, Reason};
 use crate::sys::kernel;
@@ -41,11 +42,13 @@ pub(super) fn hold_port(lane: &TcpLane, port: u16, listener: &File) -> io::Resul
 
 pub(super) fn update(lane: &TcpLane, installed: &mut Installed) -> io::Result<()> {
     let host = lane.host;
-    let addresses = match host.network.lock().link(lane.interface.index) {
-        Some(link) if !lane.is_closed() => link.addresses.clone(),
-        _ => Vec::new(),
-    };
     let mut state = lane.lock_for_service();
+    let served = match lane.is_closed() {
+        true => Served::default(),
+        false => Served::new(&host.network.lock(), lane.interface.index, &state.queues),
+    };
+    let addresses = served.all;
+    state.paths.sources = served.sources;
     (state.paths.addresses).retain(|address| addresses.contains(address));
     let has_gained = state.paths.addresses.len() < addresses.len();
     let (mut rules, mut uncovered) = plan(&state, &addresses);
@@ -109,7 +112,9 @@ fn plan(state: &State, addresses: &[IpAddr]) -> (BTreeSet<Rule>, Vec<Flow>) {
             local,
             remote,
         };
-        rules.extend(blocks.iter().map(|&block| rule(block, PortSlice::ALL)));
+        if state.paths.sources.contains(&address) {
+            rules.extend(blocks.iter().map(|&block| rule(block, PortSlice::ALL)));
+        }
         for queue in (state.queues.iter()).filter(|it| it.serves(address, it.address.port)) {
             let port = PortRange::single(queue.address.port);
             let masks = [queue.wanted, queue.wanted_relay].map(|slices| slices.masks());
@@ -120,7 +125,7 @@ fn plan(state: &State, addresses: &[IpAddr]) -> (BTreeSet<Rule>, Vec<Flow>) {
         let (ip, port, remote) = (flow.local.ip(), flow.local.port(), flow.remote.port());
         addresses.contains(&ip)
             && ((state.queues.iter()).any(|it| it.serves(ip, port) && it.wanted.contains(remote))
-                || blocks.iter().any(|block| block.contains(port)))
+                || (state.paths.sources.contains(&ip) && blocks.iter().any(|it| it.contains(port))))
     };
     let live = state.stack.flows().filter(|&(_, phase)| is_live(phase));
     let needs_rule = |flow: &Flow| !is_covered(flow) && !state.arrivals.has(flow);

@@ -24,6 +24,7 @@ mod servers;
 mod services;
 mod shared_listeners;
 mod stress;
+mod systemd;
 mod take_over;
 mod threads;
 mod transfers;

@@ -113,14 +113,22 @@ fn a_listener_hears_only_its_own_address_and_interface(backend: Backend) {
 #[test]
 fn answers_that_come_by_another_interface_reach_the_program() {
     side_by_side(|backend| {
-        let net = backend.pair();
-        add_second_link(&net.client, &net.server);
-        net.server.sh("ip route add 198.51.100.1 via 203.0.113.1");
-        let mut far = Puppet::serving(&net.server, Kernel);
-        let mut near = Puppet::serving(&net.client, backend);
-        near.must(&format!("connect {V4}"));
-        near.talks_on(Kernel);
-        near.logs("its SYN got no answer");
-        carried(&net.client, Kernel, || far.calls(NEAR_V4));
+        // With a lane there too, its answer may be seen before the SYN is given up.
+        for (interfaces, reason) in [
+            ("eth0", "its SYN got no answer"),
+            ("eth0,eth1", "on another interface"),
+        ] {
+            let net = backend.pair();
+            add_second_link(&net.client, &net.server);
+            net.server.sh("ip route add 198.51.100.1 via 203.0.113.1");
+            let mut far = Puppet::serving(&net.server, Kernel);
+            let settings = [("WARMWIRE_INTERFACES", interfaces)];
+            let mut near = Puppet::with(&net.client, backend, &settings);
+            near.must(&format!("serve {ANY}"));
+            near.must(&format!("connect {V4}"));
+            near.talks_on(Kernel);
+            near.logs(reason);
+            carried(&net.client, Kernel, || far.calls(NEAR_V4));
+        }
     });
 }

@@ -1,6 +1,7 @@
 //! Whole programs on a host whose network is intricate, or changes under them. Most tests also run
 //! on the plain kernel, whose behaviour is the specification.
 
+mod addresses;
 mod changes;
 mod drivers;
 mod errors;
