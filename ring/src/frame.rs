@@ -1,5 +1,6 @@
 //! The few facts about Ethernet, IP and TCP headers that rings need.
 
+/// The length of an untagged Ethernet header, which is all that precedes a ring's IP packets.
 pub const ETHERNET_HEADER: usize = 14;
 pub const ETHER_TYPE_OFFSET: usize = 12;
 pub const IPV4: u16 = 0x0800;

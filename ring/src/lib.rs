@@ -12,6 +12,9 @@ mod delegation;
 pub mod descriptor;
 mod error;
 mod frame;
+// Shared with the command and `warmwire-host`, and no part of this crate's interface.
+#[doc(hidden)]
+pub mod ioctl;
 mod mapping;
 // Shared with `warmwire-host`, and no part of this crate's interface.
 #[doc(hidden)]
@@ -29,10 +32,11 @@ mod xdp;
 
 pub use delegation::{DeviceRule, RuleInstaller};
 pub use error::{OpenError, RingFailure, SteerError};
+pub use frame::ETHERNET_HEADER;
 pub use open::{
     Backend, Interface, Opened, RingConfig, RingSize, open, open_without_waiting, survey_xdp,
 };
-pub use packet::PACKET_BUFFER_BYTES;
+pub use packet::{Diversion, PACKET_BUFFER_BYTES};
 pub use ring::{Capabilities, Counters, Outgoing, Received, Ring, RingDescriptors};
 pub use rule::{PortRange, PortSlice, Rule, Steering};
 pub use xdp::XdpSurvey;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Obstacle;
-use crate::{OpenError, Ring, Steering, XdpSurvey, packet, xdp};
+use crate::{Diversion, OpenError, Ring, Steering, XdpSurvey, packet, xdp};
 
 /// An Ethernet interface in the calling thread's network namespace.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -82,7 +82,7 @@ pub struct Opened {
 /// Unless `xdp` is asked for, this disturbs neither the link nor other programs' traffic. `xdp` may
 /// restart the link, and then returns once the carrier is back.
 pub fn open(interface: &Interface, config: RingConfig) -> Result<Opened, OpenError> {
-    let opened = open_without_waiting(interface, config)?;
+    let opened = open_without_waiting(interface, config, &|| None)?;
     if opened.ring.capabilities().backend == Backend::Xdp {
         xdp::wait_for_carrier(interface);
     }
@@ -90,13 +90,17 @@ pub fn open(interface: &Interface, config: RingConfig) -> Result<Opened, OpenErr
 }
 
 /// Like [`open`], but does not wait for a carrier. What is sent until there is one is lost.
+///
+/// It asks `divert` before it opens a `packet` ring, which then takes its frames from the
+/// [`Diversion`], if there is one.
 pub fn open_without_waiting(
     interface: &Interface,
     mut config: RingConfig,
+    divert: &dyn Fn() -> Option<Diversion>,
 ) -> Result<Opened, OpenError> {
     let chosen = config.backend;
     let mut attempt = |backend| {
-        open_backend(backend, interface, &mut config)
+        open_backend(backend, interface, &mut config, divert)
             .map_err(|obstacle| obstacle.locate(backend, interface))
     };
     if let Some(backend) = chosen {
@@ -121,13 +125,19 @@ fn open_backend(
     backend: Backend,
     interface: &Interface,
     config: &mut RingConfig,
+    divert: &dyn Fn() -> Option<Diversion>,
 ) -> Result<Opened, Obstacle> {
     match backend {
         #[cfg(feature = "verbs")]
         Backend::Verbs => {
             crate::verbs::open(interface, config.size, config.verbs_library.as_deref())
         }
-        Backend::Packet => packet::open(interface, config.size, config.packet_socket.take()),
+        Backend::Packet => packet::open(
+            interface,
+            config.size,
+            config.packet_socket.take(),
+            divert(),
+        ),
         Backend::Xdp => xdp::open(interface, config.size),
         #[cfg(not(feature = "verbs"))]
         Backend::Verbs => Err(Obstacle::new(

@@ -14,6 +14,15 @@ pub trait Steering: Send {
     /// Removes rules, ignoring unknown ones. Frames that already arrived are still delivered.
     fn remove(&mut self, rules: &[Rule]);
 
+    /// Leaves these flows, each a [`Rule::Flow`], out of the ring's [`Rule::Ports`] rules: all or
+    /// none. Says whether it did, which only `packet` can. A rule for the flow itself still applies.
+    fn exclude(&mut self, _flows: &[Rule]) -> bool {
+        false
+    }
+
+    /// Undoes [`exclude`](Self::exclude), however often that was called, ignoring unknown flows.
+    fn include(&mut self, _flows: &[Rule]) {}
+
     /// Names who installs the rules that this process lacks the privilege for, and says whether that
     /// is of use. It is only on `verbs`, and not where a library stands in for the kernel's device.
     fn delegate_to(&mut self, _installer: RuleInstaller) -> bool {

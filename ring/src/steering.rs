@@ -97,6 +97,11 @@ pub trait Table: Send {
     /// All or nothing.
     fn install(&mut self, patterns: &[Pattern]) -> Result<(), SteerError>;
     fn uninstall(&mut self, patterns: &[Pattern]);
+    /// Unlike the others, these two may be given any flow at any time.
+    fn exclude(&mut self, _flows: &[Pattern]) -> bool {
+        false
+    }
+    fn include(&mut self, _flows: &[Pattern]) {}
     fn delegate_to(&mut self, _installer: RuleInstaller) -> bool {
         false
     }
@@ -153,7 +158,21 @@ impl<T: Table> Steering for Counted<T> {
         }
     }
 
+    fn exclude(&mut self, flows: &[Rule]) -> bool {
+        let patterns = flow_patterns(flows);
+        patterns.len() == flows.len() && self.table.exclude(&patterns)
+    }
+
+    fn include(&mut self, flows: &[Rule]) {
+        self.table.include(&flow_patterns(flows));
+    }
+
     fn delegate_to(&mut self, installer: RuleInstaller) -> bool {
         self.table.delegate_to(installer)
     }
+}
+
+fn flow_patterns(rules: &[Rule]) -> Vec<Pattern> {
+    let patterns = rules.iter().flat_map(Pattern::try_from);
+    patterns.filter(|it| it.remote.is_some()).collect()
 }

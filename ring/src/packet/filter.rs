@@ -2,7 +2,8 @@
 //!
 //! The program copies the addresses and ports to scratch memory once, because the kernel expands
 //! each load from the frame into many instructions. Rules that differ only in their ports share
-//! the address comparisons and cost one instruction each.
+//! the address comparisons and cost one instruction each. It tries the flows, then the blocks of
+//! ports, and the excluded flows only for a frame that a block takes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -14,6 +15,8 @@ use libc::{
 };
 use rustix::io::Errno;
 
+use super::covers::Covers;
+use super::sieve::Sieve;
 use super::socket::Socket;
 use crate::steering::{Pattern, Table};
 use crate::{Backend, SteerError, frame, syscall};
@@ -25,21 +28,53 @@ const PORTS: u32 = 8;
 const PORTS_PER_BLOCK: usize = 200;
 const ACCEPT: sock_filter = statement(BPF_RET, u32::MAX);
 const REJECT: sock_filter = statement(BPF_RET, 0);
+/// A jump to the excluded flows, until its distance is known.
+const TO_EXCLUDED: sock_filter = statement(BPF_JMP | BPF_JA, u32::MAX);
+/// Exclusions may lengthen the filter up to this, which leaves room for rules.
+const LONGEST_WITH_EXCLUSIONS: usize = libc::BPF_MAXINSNS as usize / 2;
 
 pub struct Filter {
     socket: Arc<Socket>,
-    patterns: BTreeSet<Pattern>,
+    covers: Covers,
+    excluded: BTreeSet<Pattern>,
+    sieve: Arc<Sieve>,
 }
 
 impl Filter {
     /// Starts with no rules.
-    pub fn new(socket: Arc<Socket>) -> Result<Self, Errno> {
+    pub fn new(socket: Arc<Socket>, sieve: Arc<Sieve>) -> Result<Self, Errno> {
         let filter = Self {
             socket,
-            patterns: BTreeSet::new(),
+            covers: Covers::default(),
+            excluded: BTreeSet::new(),
+            sieve,
         };
         filter.attach(&[REJECT])?;
         Ok(filter)
+    }
+
+    /// Brings the socket's program up to date, or leaves it as it is.
+    fn update(&self) -> Result<(), SteerError> {
+        let backend = Backend::Packet;
+        let program = compile(&self.covers, &self.excluded);
+        if program.len() > libc::BPF_MAXINSNS as usize {
+            return Err(SteerError::Full { backend, held: 0 });
+        }
+        self.attach(&program).map_err(|error| SteerError::Refused {
+            backend,
+            source: error.into(),
+            cure: "raise the sysctl net.core.optmem_max",
+        })
+    }
+
+    /// The same, for a program that has become shorter.
+    fn shrink(&self) {
+        let program = compile(&self.covers, &self.excluded);
+        // Old and new program count against `optmem_max` together. If they do not both fit, it is
+        // better to lose frames for a moment than to go on taking someone else's.
+        if self.attach(&program) == Err(Errno::NOMEM) {
+            let _ = self.attach(&[REJECT]).and_then(|()| self.attach(&program));
+        }
     }
 
     /// Replaces the socket's program atomically.
@@ -59,38 +94,60 @@ impl Filter {
 
 impl Table for Filter {
     fn install(&mut self, patterns: &[Pattern]) -> Result<(), SteerError> {
-        let backend = Backend::Packet;
-        let program = compile(self.patterns.iter().chain(patterns));
-        if program.len() > libc::BPF_MAXINSNS as usize {
-            return Err(SteerError::Full {
-                backend,
-                held: self.patterns.len(),
+        let (held, mut has_changed) = (self.covers.rules(), false);
+        self.sieve.add(patterns);
+        for &pattern in patterns {
+            let added = self.covers.add(pattern);
+            if added.is_wide {
+                self.sieve.switch_on();
+            }
+            // A wide cover may be a block of ports, from which the flow would be excluded.
+            has_changed |= added.is_new | (added.is_wide && self.excluded.remove(&pattern));
+        }
+        if has_changed && let Err(error) = self.update() {
+            self.uninstall(patterns);
+            return Err(match error {
+                SteerError::Full { backend, .. } => SteerError::Full { backend, held },
+                other => other,
             });
         }
-        self.attach(&program).map_err(|error| SteerError::Refused {
-            backend,
-            source: error.into(),
-            cure: "raise the sysctl net.core.optmem_max",
-        })?;
-        self.patterns.extend(patterns);
         Ok(())
     }
 
     fn uninstall(&mut self, patterns: &[Pattern]) {
-        for pattern in patterns {
-            self.patterns.remove(pattern);
+        let unused = patterns.iter().filter(|it| self.covers.remove(it));
+        if unused.count() > 0 {
+            self.shrink();
         }
-        let program = compile(self.patterns.iter());
-        // Old and new program count against `optmem_max` together. If they do not both fit, it is
-        // better to lose frames for a moment than to go on taking someone else's.
-        if self.attach(&program) == Err(Errno::NOMEM) {
-            let _ = self.attach(&[REJECT]).and_then(|()| self.attach(&program));
+        self.sieve.remove(patterns);
+    }
+
+    fn exclude(&mut self, flows: &[Pattern]) -> bool {
+        let is_new =
+            |flow: &&Pattern| !self.covers.is_widely_covered(flow) && self.excluded.insert(**flow);
+        let new: Vec<&Pattern> = flows.iter().filter(is_new).collect();
+        if !new.is_empty() {
+            let program = compile(&self.covers, &self.excluded);
+            if program.len() > LONGEST_WITH_EXCLUSIONS || self.attach(&program).is_err() {
+                for flow in new {
+                    self.excluded.remove(flow);
+                }
+                return false;
+            }
+        }
+        self.sieve.exclude(flows);
+        true
+    }
+
+    fn include(&mut self, flows: &[Pattern]) {
+        self.sieve.include(flows);
+        if flows.iter().filter(|it| self.excluded.remove(it)).count() > 0 {
+            self.shrink();
         }
     }
 }
 
-fn compile<'a>(patterns: impl Iterator<Item = &'a Pattern>) -> Vec<sock_filter> {
-    let (ipv4, ipv6): (Vec<_>, Vec<_>) = patterns.partition(|pattern| pattern.local.is_ipv4());
+fn compile(covers: &Covers, excluded: &BTreeSet<Pattern>) -> Vec<sock_filter> {
     let ancillary = |field: i32| load(BPF_W, (libc::SKF_AD_OFF + field) as u32);
     let mut program = Vec::new();
     program.extend(require(
@@ -99,13 +156,13 @@ fn compile<'a>(patterns: impl Iterator<Item = &'a Pattern>) -> Vec<sock_filter> 
     ));
     program.extend(require(ancillary(libc::SKF_AD_VLAN_TAG_PRESENT), 0));
     program.push(load(BPF_H, frame::ETHER_TYPE_OFFSET as u32));
-    for (ether_type, mut section, patterns) in [
-        (frame::IPV4, parse_ipv4(), ipv4),
-        (frame::IPV6, parse_ipv6(), ipv6),
-    ] {
-        if !patterns.is_empty() {
-            section.extend(compare(&patterns));
-            section.push(REJECT);
+    for (ether_type, mut section) in [(frame::IPV4, parse_ipv4()), (frame::IPV6, parse_ipv6())] {
+        let is_of_family = |it: &&Pattern| it.local.is_ipv4() == (ether_type == frame::IPV4);
+        let (flows, blocks): (Vec<_>, Vec<_>) =
+            (covers.iter().filter(is_of_family)).partition(|it| it.remote.is_some());
+        if !flows.is_empty() || !blocks.is_empty() {
+            let excluded: Vec<_> = excluded.iter().filter(is_of_family).collect();
+            section.extend(decide(&flows, &blocks, &excluded));
             program.push(jump(BPF_JEQ, ether_type.into(), 1, 0));
             program.push(statement(BPF_JMP | BPF_JA, section.len() as u32));
             program.extend(section);
@@ -113,6 +170,26 @@ fn compile<'a>(patterns: impl Iterator<Item = &'a Pattern>) -> Vec<sock_filter> 
     }
     program.push(REJECT);
     program
+}
+
+/// Gives the verdict on a frame that has been parsed.
+fn decide(flows: &[&Pattern], blocks: &[&Pattern], excluded: &[&Pattern]) -> Vec<sock_filter> {
+    let mut code = compare(flows, ACCEPT);
+    if excluded.is_empty() || blocks.is_empty() {
+        code.extend(compare(blocks, ACCEPT));
+        code.push(REJECT);
+        return code;
+    }
+    code.extend(compare(blocks, TO_EXCLUDED));
+    code.push(REJECT);
+    for (distance, instruction) in code.iter_mut().rev().enumerate() {
+        if (instruction.code, instruction.k) == (TO_EXCLUDED.code, TO_EXCLUDED.k) {
+            instruction.k = distance as u32;
+        }
+    }
+    code.extend(compare(excluded, REJECT));
+    code.push(ACCEPT);
+    code
 }
 
 fn parse_ipv4() -> Vec<sock_filter> {
@@ -145,8 +222,8 @@ fn save_addresses(offset: u32, words: u32) -> impl Iterator<Item = sock_filter> 
     (0..words).flat_map(move |word| [load(BPF_W, offset + 4 * word), statement(BPF_ST, word)])
 }
 
-/// Accepts a frame that matches one of the patterns, and otherwise falls through.
-fn compare(patterns: &[&Pattern]) -> Vec<sock_filter> {
+/// Runs `then` for a frame that matches one of the patterns, and otherwise falls through.
+fn compare(patterns: &[&Pattern], then: sock_filter) -> Vec<sock_filter> {
     let both = |source: u16, destination: u16| u32::from(source) << 16 | u32::from(destination);
     let mut groups = BTreeMap::<_, Vec<u32>>::new();
     for Pattern {
@@ -156,7 +233,6 @@ fn compare(patterns: &[&Pattern]) -> Vec<sock_filter> {
         remote_port,
     } in patterns
     {
-        // Blocks of ports sort before flows, and carry most of the traffic.
         groups
             .entry((*remote, *local, both(remote_port.mask, local_port.mask)))
             .or_default()
@@ -168,14 +244,19 @@ fn compare(patterns: &[&Pattern]) -> Vec<sock_filter> {
         let source = (0..).zip(remote.map(words).unwrap_or_default());
         let addresses: Vec<_> = source.chain((local.len() as u32..).zip(local)).collect();
         for ports in ports.chunks(PORTS_PER_BLOCK) {
-            code.extend(block(&addresses, mask, ports));
+            code.extend(block(&addresses, mask, ports, then));
         }
     }
     code
 }
 
-/// Accepts if every (scratch word, value) pair agrees and the masked ports are among `ports`.
-fn block(addresses: &[(u32, u32)], mask: u32, ports: &[u32]) -> Vec<sock_filter> {
+/// Runs `then` if every (scratch word, value) pair agrees and the masked ports are among `ports`.
+fn block(
+    addresses: &[(u32, u32)],
+    mask: u32,
+    ports: &[u32],
+    then: sock_filter,
+) -> Vec<sock_filter> {
     let recall = |word| statement(BPF_LD | BPF_MEM, word);
     let len = 2 * addresses.len() + 2 + ports.len() + 1;
     let mut code = Vec::with_capacity(len);
@@ -185,10 +266,10 @@ fn block(addresses: &[(u32, u32)], mask: u32, ports: &[u32]) -> Vec<sock_filter>
     }
     code.extend([recall(PORTS), statement(BPF_ALU | BPF_AND, mask)]);
     for &value in ports {
-        let to_accept = (len - code.len() - 2) as u8;
-        code.push(jump(BPF_JEQ, value, to_accept, u8::from(to_accept == 0)));
+        let to_match = (len - code.len() - 2) as u8;
+        code.push(jump(BPF_JEQ, value, to_match, u8::from(to_match == 0)));
     }
-    code.push(ACCEPT);
+    code.push(then);
     code
 }
 

@@ -1,10 +1,14 @@
 //! The `packet` backend: an `AF_PACKET` socket with a receive ring and a socket filter.
 //!
 //! It works on any Ethernet interface. Frames skip the kernel's TCP, but not its drivers and
-//! queueing disciplines, and the kernel sees every received frame too.
+//! queueing disciplines, and the kernel sees every received frame too. A ring can instead have
+//! its frames [diverted](Diversion) to it.
 
+mod covers;
+mod diversion;
 mod filter;
 mod receive;
+mod sieve;
 mod socket;
 mod transmit;
 mod virtio;
@@ -18,8 +22,11 @@ use crate::{
     Backend, Capabilities, Counters, Interface, Opened, Outgoing, Received, Ring, RingDescriptors,
     RingFailure, RingSize, frame,
 };
+pub use diversion::Diversion;
+use diversion::Inlet;
 use filter::Filter;
 use receive::Receiver;
+use sieve::Sieve;
 use socket::Socket;
 use transmit::Transmitter;
 
@@ -32,6 +39,7 @@ pub fn open(
     interface: &Interface,
     size: RingSize,
     given: Option<OwnedFd>,
+    diversion: Option<Diversion>,
 ) -> Result<Opened, Obstacle> {
     // Only the ring is allocated up front. The socket buffers are limits.
     let (ring_bytes, buffer_bytes) = match size {
@@ -40,24 +48,37 @@ pub fn open(
     };
     let socket = Arc::new(Socket::new(given)?);
     let receive_buffer = socket.grow_buffers(buffer_bytes);
-    let filter = Filter::new(Arc::clone(&socket)).context("cannot attach a socket filter")?;
+    let sieve = Arc::<Sieve>::default();
     let receiver = Receiver::new(&socket, ring_bytes).context("cannot map a receive ring")?;
-    let transmitter = Transmitter::new().context("cannot allocate a send buffer")?;
-    // Last: a running socket would wait for more grace periods, and take frames unfiltered.
-    socket
-        .bind(interface.index)
-        .context("cannot bind a packet socket")?;
+    let transmitter = Transmitter::new(diversion.as_ref().map(|_| interface.index))
+        .context("cannot allocate a send buffer")?;
+    // Binding comes last: a running socket would wait for more grace periods, and take frames unfiltered.
+    let (inlet, steering) = match diversion {
+        Some(diversion) => {
+            let inlet = Inlet::open(&socket, interface.index, diversion.ether_type);
+            let inlet = inlet.context("cannot bind a packet socket")?;
+            (Some(inlet), diversion.steering)
+        }
+        None => {
+            let filter = Filter::new(Arc::clone(&socket), Arc::clone(&sieve))
+                .context("cannot attach a socket filter")?;
+            (socket.bind(interface.index)).context("cannot bind a packet socket")?;
+            (None, Counted::boxed(filter))
+        }
+    };
     let ring = PacketRing {
         receive_burst: receive_buffer.min(receiver.capacity() * interface.mtu as usize),
         receiver,
         transmitter,
         socket,
+        sieve,
+        inlet,
         interface: interface.index,
         counters: Counters::default(),
     };
     Ok(Opened {
         ring: Box::new(ring),
-        steering: Counted::boxed(filter),
+        steering,
         passed_over: Vec::new(),
     })
 }
@@ -66,6 +87,9 @@ struct PacketRing {
     receiver: Receiver,
     transmitter: Transmitter,
     socket: Arc<Socket>,
+    sieve: Arc<Sieve>,
+    /// Set if the frames are diverted to the ring.
+    inlet: Option<Inlet>,
     interface: u32,
     receive_burst: usize,
     counters: Counters,
@@ -84,7 +108,14 @@ impl Ring for PacketRing {
     }
 
     fn receive(&mut self) -> Option<Received<'_>> {
-        self.receiver.next(&self.socket, &mut self.counters)
+        if self.sieve.is_needed() && !self.receiver.sift(&self.sieve, &self.socket) {
+            return None;
+        }
+        let bytes = self.receiver.next(&self.socket, &mut self.counters)?;
+        if self.inlet.is_some() {
+            diversion::restore_type(&mut bytes[virtio::HEADER..]);
+        }
+        Some(receive::deliver(bytes, &mut self.counters))
     }
 
     fn reserve(&mut self) -> Option<&mut [u8]> {
@@ -135,10 +166,10 @@ impl Ring for PacketRing {
     fn maintain(&mut self) -> Result<(), RingFailure> {
         self.flush();
         self.counters.receive_drops += self.socket.take_drops();
-        if self.socket.is_bound_to(self.interface) {
-            Ok(())
-        } else {
-            Err(RingFailure::InterfaceGone)
+        match &self.inlet {
+            Some(inlet) => inlet.check(&self.socket, self.interface),
+            None if self.socket.is_bound_to(self.interface) => Ok(()),
+            None => Err(RingFailure::InterfaceGone),
         }
     }
 

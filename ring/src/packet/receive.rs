@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rustix::io::{Errno, Result};
 use rustix::net::RecvFlags;
 
+use super::sieve::Sieve;
 use super::socket::Socket;
 use super::virtio;
 use crate::mapping::Mapping;
@@ -50,6 +51,11 @@ impl Slot {
     }
 
     #[inline]
+    fn is_filled(&self) -> bool {
+        self.status().load(Ordering::Acquire) & libc::TP_STATUS_USER != 0
+    }
+
+    #[inline]
     fn status(&self) -> &AtomicU32 {
         // SAFETY: a slot starts with its aligned status word, which both sides access atomically.
         unsafe { self.0.cast().as_ref() }
@@ -86,12 +92,13 @@ impl Receiver {
         self.ring.len() / BLOCK * SLOTS_PER_BLOCK
     }
 
+    /// The next frame, behind its virtio header.
     #[inline]
-    pub fn next(&mut self, socket: &Socket, counters: &mut Counters) -> Option<Received<'_>> {
+    pub fn next(&mut self, socket: &Socket, counters: &mut Counters) -> Option<&mut [u8]> {
         let slot = self.take()?;
         // SAFETY: the slot is ours until it is released, which takes `&mut self`.
         match unsafe { whole_frame(slot) } {
-            Some(bytes) => Some(deliver(bytes, counters)),
+            Some(bytes) => Some(bytes),
             None => self.next_after_long(slot, socket, counters),
         }
     }
@@ -103,21 +110,45 @@ impl Receiver {
         mut slot: Slot,
         socket: &Socket,
         counters: &mut Counters,
-    ) -> Option<Received<'_>> {
+    ) -> Option<&mut [u8]> {
         loop {
             if slot.status().load(Ordering::Relaxed) & libc::TP_STATUS_COPY != 0
-                && let Some(len) = self.fetch_long_frame(socket)
+                && let Some(len) = self.fetch_long_frame(socket, LONG_FRAME)
             {
                 // SAFETY: only `fetch_long_frame` writes there.
-                return Some(deliver(unsafe { self.long_frame.bytes(0, len) }, counters));
+                return Some(unsafe { self.long_frame.bytes_mut(0, len) });
             }
             counters.receive_drops += 1;
             slot = self.take()?;
             // SAFETY: as in `next`.
             if let Some(bytes) = unsafe { whole_frame(slot) } {
-                return Some(deliver(bytes, counters));
+                return Some(bytes);
             }
         }
+    }
+
+    /// Discards frames until the next one passes `sieve`. Says whether there is such a one.
+    #[inline(never)]
+    pub fn sift(&mut self, sieve: &Sieve, socket: &Socket) -> bool {
+        self.release();
+        // Bounded, since other flows' frames may come as fast as they are discarded.
+        for _ in 0..self.capacity() {
+            let slot = self.cursor;
+            if !slot.is_filled() {
+                sieve.forget_retired(|| !slot.is_filled());
+                break;
+            }
+            // SAFETY: the slot is filled, and is released only below.
+            if sieve.passes(&unsafe { contents(slot) }[virtio::HEADER..]) {
+                return true;
+            }
+            if slot.status().load(Ordering::Relaxed) & libc::TP_STATUS_COPY != 0 {
+                let _ = self.fetch_long_frame(socket, 0);
+            }
+            self.take();
+            self.release();
+        }
+        false
     }
 
     /// Gives the last frame's slot back to the kernel.
@@ -134,7 +165,7 @@ impl Receiver {
     fn take(&mut self) -> Option<Slot> {
         self.release();
         let slot = self.cursor;
-        if slot.status().load(Ordering::Acquire) & libc::TP_STATUS_USER == 0 {
+        if !slot.is_filled() {
             return None;
         }
         self.held = Some(slot);
@@ -162,11 +193,12 @@ impl Receiver {
         self.left_in_block = SLOTS_PER_BLOCK - 1;
     }
 
-    /// Takes exactly one frame off the socket's queue, and returns its length if it is whole.
+    /// Takes exactly one frame off the socket's queue, and copies up to `room` bytes. Returns its length
+    /// if it is not too long.
     #[inline(never)]
-    fn fetch_long_frame(&mut self, socket: &Socket) -> Option<usize> {
+    fn fetch_long_frame(&mut self, socket: &Socket, room: usize) -> Option<usize> {
         // SAFETY: the kernel touches this memory only during the call below.
-        let buffer = unsafe { self.long_frame.bytes_mut(0, LONG_FRAME) };
+        let buffer = unsafe { self.long_frame.bytes_mut(0, room) };
         let flags = RecvFlags::DONTWAIT | RecvFlags::TRUNC;
         loop {
             match rustix::net::recv(socket.descriptor(), &mut *buffer, flags) {
@@ -184,21 +216,31 @@ impl Receiver {
 /// # Safety
 /// The slot must be filled, and not be released while the bytes are borrowed.
 #[inline]
-unsafe fn whole_frame<'a>(slot: Slot) -> Option<&'a [u8]> {
-    // SAFETY: the kernel has put the header and `tp_snaplen` bytes inside the slot.
+unsafe fn whole_frame<'a>(slot: Slot) -> Option<&'a mut [u8]> {
+    // SAFETY: the caller's promise.
     unsafe {
         let header = slot.0.read();
-        let start = slot
-            .0
-            .cast::<u8>()
-            .add(usize::from(header.tp_mac) - virtio::HEADER);
-        (header.tp_snaplen == header.tp_len)
-            .then(|| slice::from_raw_parts(start.as_ptr(), virtio::HEADER + header.tp_len as usize))
+        (header.tp_snaplen == header.tp_len).then(|| contents(slot))
     }
 }
 
+/// The virtio header and as much of the frame as the slot holds.
+///
+/// # Safety
+/// As for [`whole_frame`].
 #[inline]
-fn deliver<'a>(bytes: &'a [u8], counters: &mut Counters) -> Received<'a> {
+unsafe fn contents<'a>(slot: Slot) -> &'a mut [u8] {
+    // SAFETY: the kernel has put the header and `tp_snaplen` bytes inside the slot.
+    unsafe {
+        let header = slot.0.read();
+        let start = (slot.0.cast::<u8>()).add(usize::from(header.tp_mac) - virtio::HEADER);
+        slice::from_raw_parts_mut(start.as_ptr(), virtio::HEADER + header.tp_snaplen as usize)
+    }
+}
+
+/// Counts what [`Receiver::next`] gave, and takes it apart.
+#[inline]
+pub fn deliver<'a>(bytes: &'a [u8], counters: &mut Counters) -> Received<'a> {
     let (header, frame) = bytes.split_at(virtio::HEADER);
     frame::prefetch(frame);
     counters.count_received(frame.len());

@@ -67,11 +67,18 @@ impl Socket {
 
     /// Binds to every protocol: such sockets get a frame before the kernel's IP path does.
     pub fn bind(&self, interface: u32) -> Result<()> {
+        self.bind_to_type(interface, libc::ETH_P_ALL as u16)
+    }
+
+    pub fn bind_to_type(&self, interface: u32, ether_type: u16) -> Result<()> {
         if interface == 0 {
             // To the kernel this would mean every interface.
             return Err(Errno::NODEV);
         }
-        let address = link_address(interface);
+        let address = libc::sockaddr_ll {
+            sll_protocol: ether_type.to_be(),
+            ..link_address(interface)
+        };
         let arguments = [
             syscall::number(&self.0),
             &raw const address as usize,
@@ -107,7 +114,7 @@ impl Socket {
     }
 }
 
-fn link_address(interface: u32) -> libc::sockaddr_ll {
+pub fn link_address(interface: u32) -> libc::sockaddr_ll {
     libc::sockaddr_ll {
         sll_family: libc::AF_PACKET as u16,
         sll_protocol: (libc::ETH_P_ALL as u16).to_be(),

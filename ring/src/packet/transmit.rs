@@ -8,7 +8,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::SendFlags;
 use syscalls::Sysno;
 
-use super::socket::Socket;
+use super::socket::{Socket, link_address};
 use super::virtio;
 use crate::mapping::Mapping;
 use crate::{Counters, Outgoing, frame, syscall};
@@ -30,6 +30,8 @@ pub struct Transmitter {
     /// `messages[i]` points at `parts[i]`, and that into `buffer`.
     messages: Vec<libc::mmsghdr>,
     parts: Vec<libc::iovec>,
+    /// Where frames go, if the socket is bound elsewhere. Each message points at it.
+    _address: Option<Box<libc::sockaddr_ll>>,
     committed: usize,
     sent: usize,
 }
@@ -38,7 +40,9 @@ pub struct Transmitter {
 unsafe impl Send for Transmitter {}
 
 impl Transmitter {
-    pub fn new() -> Result<Self> {
+    /// Frames leave by `interface`, or else by the one that the socket is bound to.
+    pub fn new(interface: Option<u32>) -> Result<Self> {
+        let mut address = interface.map(|index| Box::new(link_address(index)));
         let mut parts = vec![
             libc::iovec {
                 iov_base: std::ptr::null_mut(),
@@ -52,6 +56,10 @@ impl Transmitter {
                 let mut message: libc::mmsghdr = unsafe { mem::zeroed() };
                 message.msg_hdr.msg_iov = parts.as_mut_ptr().wrapping_add(index);
                 message.msg_hdr.msg_iovlen = 1;
+                if let Some(address) = &mut address {
+                    message.msg_hdr.msg_name = (&raw mut **address).cast();
+                    message.msg_hdr.msg_namelen = size_of::<libc::sockaddr_ll>() as u32;
+                }
                 message
             })
             .collect();
@@ -61,6 +69,7 @@ impl Transmitter {
             used: 0,
             messages,
             parts,
+            _address: address,
             committed: 0,
             sent: 0,
         })
@@ -182,9 +191,11 @@ impl Transmitter {
         if messages.len() == 1 && !GATHERS {
             // Saves the kernel from fetching a header and a vector.
             let libc::iovec { iov_base, iov_len } = self.parts[self.sent];
-            // SAFETY: the part lies in `buffer`.
-            unsafe { syscall::call(Sysno::sendto, [socket, iov_base as usize, iov_len, flags]) }
-                .map(|_| 1)
+            let message = &messages[0].msg_hdr;
+            let (to, to_len) = (message.msg_name as usize, message.msg_namelen as usize);
+            let arguments = [socket, iov_base as usize, iov_len, flags, to, to_len];
+            // SAFETY: the part lies in `buffer`, and the address, if any, is our own.
+            unsafe { syscall::call(Sysno::sendto, arguments) }.map(|_| 1)
         } else {
             let arguments = [
                 socket,

@@ -55,7 +55,7 @@ pub fn open(
         return open_ring(library, interface, interface, size);
     };
     let direct = open_ring(library, interface, &function, size)?;
-    let synthetic = crate::packet::open(interface, RingSize::Small, None)?;
+    let synthetic = crate::packet::open(interface, RingSize::Small, None, None)?;
     Ok(netvsc::join(direct, synthetic))
 }
 

@@ -1,16 +1,12 @@
 //! What the interface's driver says about itself. No question changes anything.
 
-use rustix::io::{Errno, Result};
+use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, netlink, socket_with};
-use syscalls::Sysno;
 
 use crate::descriptor::Descriptor;
+use crate::ioctl::{self, Answer, Question};
 use crate::netlink::{Channel, Request};
-use crate::syscall;
 
-const GET_DRIVER_INFO: u32 = 0x03;
-const GET_RING_SIZES: u32 = 0x10;
-const GET_CHANNELS: u32 = 0x3c;
 /// These pass on frames from a kernel on the same machine, as that kernel left them.
 const VIRTUAL_DRIVERS: [&[u8]; 4] = [b"veth", b"bridge", b"macvlan", b"ipvlan"];
 
@@ -33,36 +29,21 @@ impl Driver {
             None,
         )?;
         let socket = Descriptor::keep(socket)?;
-        // SAFETY: all zeroes is an empty request.
-        let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-        request.ifr_ifru.ifru_ifindex = interface as i32;
-        // SAFETY: the kernel writes only the request's name.
-        unsafe { control(&socket, libc::SIOCGIFNAME as usize, &mut request) }?;
-        let mut ask = |command| {
-            // Longer than any of the answers.
-            let mut words = [0u32; 64];
-            words[0] = command;
-            request.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
-            // SAFETY: the kernel writes only the answer.
-            match unsafe { control(&socket, libc::SIOCETHTOOL as usize, &mut request) } {
-                Ok(()) | Err(Errno::OPNOTSUPP) => Ok(words),
-                Err(errno) => Err(errno),
-            }
+        let name = ioctl::name_of(&socket, interface)?;
+        let ask = |question| match ioctl::ethtool(&socket, &name, question) {
+            Err(Errno::OPNOTSUPP) => Ok(Answer([0; _])),
+            answer => answer,
         };
         // Receive-only and combined channels: the most that there can be, then how many there are.
-        let channels = ask(GET_CHANNELS)?;
+        let channels = ask(Question::Channels)?.0;
         let [most, now] = [1, 5].map(|at| channels[at].saturating_add(channels[at + 3]).max(1));
-        let [_, _, _, _, _, receive_ring, ..] = ask(GET_RING_SIZES)?;
-        let info = ask(GET_DRIVER_INFO)?;
-        let name = info[1..]
-            .iter()
-            .flat_map(|word| word.to_ne_bytes())
-            .take_while(|&byte| byte != 0);
+        let [_, _, _, _, _, receive_ring, ..] = ask(Question::RingSizes)?.0;
+        let driver = ask(Question::DriverInfo)?.text(1);
         Ok(Self {
             receive_queues: now,
             most_queues: most.max(now),
             receive_ring,
-            is_virtual: VIRTUAL_DRIVERS.contains(&&*name.collect::<Vec<_>>()),
+            is_virtual: VIRTUAL_DRIVERS.contains(&&*driver),
         })
     }
 }
@@ -96,16 +77,4 @@ fn generic_family(kernel: &mut Channel, name: &[u8]) -> Option<u16> {
         (attributes.get(libc::CTRL_ATTR_FAMILY_NAME as u16)?.name() == name).then_some(number)
     });
     found.ok()?.pop()
-}
-
-/// # Safety
-/// The request must suit the command.
-unsafe fn control(socket: &Descriptor, command: usize, request: &mut libc::ifreq) -> Result<()> {
-    let arguments = [
-        syscall::number(socket),
-        command,
-        std::ptr::from_mut(request) as usize,
-    ];
-    // SAFETY: the caller's promise.
-    unsafe { syscall::call(Sysno::ioctl, arguments) }.map(drop)
 }

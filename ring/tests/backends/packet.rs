@@ -4,11 +4,11 @@ use rustix::net::{AddressFamily, SocketType, socket, sockopt};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use warmwire_harness::wait_until;
 use warmwire_ring::Backend::Packet;
-use warmwire_ring::{Interface, RingConfig, SteerError, open};
+use warmwire_ring::{Interface, RingConfig, Rule, SteerError, open};
 
-use crate::rig::Family::V4;
+use crate::rig::Family::{self, V4};
 use crate::rig::{Lane, Link, PORT, config};
-use crate::segment::noise;
+use crate::segment::{Segment, noise};
 use crate::steering::{probe, stranger};
 
 /// Affects only the calling thread.
@@ -179,20 +179,82 @@ fn a_full_filter_refuses_more_and_keeps_what_it_has() {
                 .collect::<Vec<_>>(),
         )
         .unwrap();
-    let error = lane
-        .steering
-        .add(&(0..200).map(|n| stranger(n).1).collect::<Vec<_>>())
-        .unwrap_err();
+    let too_many: Vec<_> = (10_000..14_000).map(|port| V4.port(port)).collect();
+    let error = lane.steering.add(&too_many).unwrap_err();
     assert!(
         matches!(error, SteerError::Full { held: 452, .. }),
         "{error}"
     );
-    probe(&mut lane, &wire, [(stranger(0).0, false)]);
+    probe(&mut lane, &wire, [(V4.inbound(10_000, b""), false)]);
     probe(
         &mut lane,
         &wire,
         (1000..1900).map(|port| (V4.inbound(port, b""), port % 2 == 0)),
     );
+}
+
+fn flow_of(segment: &Segment) -> Rule {
+    Rule::Flow {
+        local: segment.destination,
+        remote: segment.source,
+    }
+}
+
+#[test]
+fn thousands_of_flows_are_steered_exactly() {
+    let link = Link::with_mtu(9000);
+    let wire = link.wire();
+    let kinds: [fn(u16) -> Segment; 4] = [
+        |n| Segment::new(V4.far(20_000 + n), V4.near(80), b"a server's"),
+        |n| Segment::new(V4.far(80), V4.near(20_000 + n), &noise(4000)),
+        |n| Segment::new(V4.far(n), V4.near(20_000 + n), b"all unlike"),
+        |n| stranger(n).0,
+    ];
+    for segment in kinds {
+        let mut lane = link.open(Packet);
+        let rules: Vec<_> = (1..=3000).map(|n| flow_of(&segment(2 * n))).collect();
+        for rule in &rules {
+            lane.steering.add(&[*rule]).unwrap();
+        }
+        let sample = || (1..=6000).step_by(37);
+        probe(&mut lane, &wire, sample().map(|n| (segment(n), n % 2 == 0)));
+        // What has arrived is still delivered.
+        wire.send(&segment(6000));
+        assert!(lane.fires_within(warmwire_harness::PATIENCE));
+        lane.steering.remove(&rules[1500..]);
+        assert_eq!(lane.receive(), segment(6000));
+        assert!(lane.try_receive().is_none());
+        let is_left = |n| n % 2 == 0 && n <= 3000;
+        probe(&mut lane, &wire, sample().map(|n| (segment(n), is_left(n))));
+    }
+}
+
+#[test]
+fn an_excluded_flow_is_left_out_of_its_port_unless_it_has_a_rule() {
+    let link = Link::new();
+    let (wire, mut lane) = (link.wire(), link.open(Packet));
+    for family in Family::BOTH {
+        let from = |port| Segment::new(family.far(port), family.near(80), b"");
+        let flows = [1, 2, 3].map(|port| flow_of(&from(port)));
+        lane.steering.add(&[family.port(80)]).unwrap();
+        assert!(lane.steering.exclude(&flows));
+        // Not even woken.
+        wire.send(&from(1));
+        lane.ring.arm();
+        assert!(!lane.fires_within(std::time::Duration::from_millis(20)));
+        lane.steering.add(&flows[1..2]).unwrap();
+        lane.steering.include(&flows[2..]);
+        probe(&mut lane, &wire, (1..5).map(|port| (from(port), port > 1)));
+
+        let too_many: Vec<_> = (100..5000).map(|port| flow_of(&from(port))).collect();
+        assert!(!lane.steering.exclude(&too_many));
+        probe(&mut lane, &wire, [(from(1), false), (from(100), true)]);
+        // So many rules that they share the port's place in the filter.
+        lane.steering.add(&too_many).unwrap();
+        lane.steering.add(&flows[..1]).unwrap();
+        probe(&mut lane, &wire, [(from(1), true)]);
+        lane.steering.remove(&too_many);
+    }
 }
 
 #[test]
