@@ -50,7 +50,11 @@ fn faults(path: &Path, text: &str) -> Vec<String> {
     if code.contains("asm!") && !path.starts_with("sys/arch") {
         faults.push("has assembly outside sys/arch".into());
     }
-    let is_shared_type = |rest: &str| rest.starts_with("Instant;") || rest.starts_with("Icmp;");
+    let is_shared_type = |rest: &str| {
+        ["Instant;", "Icmp;", "Flow;"]
+            .iter()
+            .any(|it| rest.starts_with(it))
+    };
     if layer != "tcp" && !code.split("warmwire_stack::").skip(1).all(is_shared_type) {
         faults.push("uses the TCP stack".into());
     }

@@ -82,18 +82,30 @@ pub struct Opened {
 /// Unless `xdp` is asked for, this disturbs neither the link nor other programs' traffic. `xdp` may
 /// restart the link, and then returns once the carrier is back.
 pub fn open(interface: &Interface, config: RingConfig) -> Result<Opened, OpenError> {
-    let opened = open_without_waiting(interface, config, &|| None)?;
-    if opened.ring.capabilities().backend == Backend::Xdp {
+    open_or_divert(interface, config, true, &|| None)
+}
+
+/// Like [`open`], but does not wait for a carrier. What is sent until there is one is lost.
+pub fn open_without_waiting(interface: &Interface, config: RingConfig) -> Result<Opened, OpenError> {
+    open_or_divert(interface, config, false, &|| None)
+}
+
+/// Like either of those, but asks `divert` before it opens a `packet` ring. That ring then takes its
+/// frames from the [`Diversion`], if there is one.
+pub fn open_or_divert(
+    interface: &Interface,
+    config: RingConfig,
+    awaits_carrier: bool,
+    divert: &dyn Fn() -> Option<Diversion>,
+) -> Result<Opened, OpenError> {
+    let opened = open_first_that_suits(interface, config, divert)?;
+    if awaits_carrier && opened.ring.capabilities().backend == Backend::Xdp {
         xdp::wait_for_carrier(interface);
     }
     Ok(opened)
 }
 
-/// Like [`open`], but does not wait for a carrier. What is sent until there is one is lost.
-///
-/// It asks `divert` before it opens a `packet` ring, which then takes its frames from the
-/// [`Diversion`], if there is one.
-pub fn open_without_waiting(
+fn open_first_that_suits(
     interface: &Interface,
     mut config: RingConfig,
     divert: &dyn Fn() -> Option<Diversion>,

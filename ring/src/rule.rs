@@ -23,6 +23,12 @@ pub trait Steering: Send {
     /// Undoes [`exclude`](Self::exclude), however often that was called, ignoring unknown flows.
     fn include(&mut self, _flows: &[Rule]) {}
 
+    /// Whether the kernel gets none of the ring's frames until their flow is [excluded](Self::exclude),
+    /// although the backend is one that otherwise copies them.
+    fn diverts(&self) -> bool {
+        false
+    }
+
     /// Names who installs the rules that this process lacks the privilege for, and says whether that
     /// is of use. It is only on `verbs`, and not where a library stands in for the kernel's device.
     fn delegate_to(&mut self, _installer: RuleInstaller) -> bool {

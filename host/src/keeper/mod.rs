@@ -20,3 +20,4 @@ pub use ledger::{Entry, Ledger};
 pub use protocol::{Hold, Privileges};
 pub use server::serve;
 pub use session::Session;
+pub use silence::Outlet;

@@ -10,9 +10,9 @@ use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
 use warmwire_ring::{DeviceRule, PortRange};
-use warmwire_stack::Snapshot;
+use warmwire_stack::{Flow, Snapshot};
 
-use super::silence::Item;
+use super::silence::{Action, Item, Names, Outlet};
 use crate::handoff::Placement;
 use crate::takeover;
 
@@ -49,13 +49,12 @@ impl Deadline {
     }
 }
 
-/// The keeper's first message. With it come the table's socket, if there is a table, and then the
-/// raw sockets.
+/// The keeper's first message. With it come the two sockets of the session's tables, if it has any, and
+/// then the raw sockets.
 #[derive(Serialize, Deserialize)]
 pub struct Welcome {
     pub privileges: Privileges,
-    /// The name of the session's nftables table.
-    pub table: Option<String>,
+    pub tables: Option<Names>,
 }
 
 /// A request on the main line. The answer is a `Result` with a [`Refusal`].
@@ -66,8 +65,9 @@ pub enum Request<'a> {
     /// Comes with the socket.
     Hold,
     Release(Hold),
-    Add(Cow<'a, [Item]>),
-    Remove(Cow<'a, [Item]>),
+    /// With the interface of the ring that they are for, or zero.
+    Add(Action, Cow<'a, [Item]>, u32),
+    Remove(Action, Cow<'a, [Item]>),
     /// Comes with the socket.
     Restore(Box<Cow<'a, Snapshot>>, Placement, Deadline),
     /// Comes with the ledger's memory.
@@ -86,6 +86,10 @@ pub enum Request<'a> {
     Repair(takeover::Mode),
     /// Whether a session that ends without a word has left in good order.
     MayVanish(bool),
+    /// With the ring's interface.
+    OpenOutlet(u32),
+    CloseOutlet(Outlet),
+    Carried(Cow<'a, [Flow]>),
 }
 
 /// A request on the second line. A large block takes a while, and must not hold up the first.

@@ -17,7 +17,7 @@ use warmwire_stack::{Flow, Snapshot};
 use super::Ledger;
 use super::line::{self, Message, Patience};
 use super::protocol::{Deadline, Hold, PortRequest, Privileges, Refusal, Request, Welcome};
-use super::silence::{Item, Silencer};
+use super::silence::{Action, Item, Outlet, Silencer};
 use crate::forward::Forwarder;
 use crate::handoff::{self, Placement, RestoreError, Step};
 use crate::icmp;
@@ -47,11 +47,11 @@ impl Session {
         let message = line::receive(&main, &mut Patience::default()).map_err(unreachable)?;
         let (welcome, descriptors): (Welcome, _) = decode(message)?;
         let mut descriptors = descriptors.into_iter().map(Descriptor::keep);
-        let silencer = match welcome.table {
-            Some(name) => Some(Silencer::new(
-                descriptors.next().ok_or(Errno::PROTO)??,
-                name,
-            )),
+        let silencer = match welcome.tables {
+            Some(names) => {
+                let mut next = || descriptors.next().ok_or(Errno::PROTO)?;
+                Some(Silencer::new([next()?, next()?], names))
+            }
             None => None,
         };
         Ok(Session {
@@ -121,7 +121,11 @@ impl Session {
     /// twice must be removed twice. [`Rule::Flow`] applies on every interface,
     /// and to what is [forwarded](Self::forward).
     pub fn silence(&self, interface: u32, rules: &[Rule]) -> io::Result<()> {
-        self.add(&Item::from_rules(interface, rules))
+        self.add(
+            Action::Silence,
+            &Item::from_rules(interface, rules),
+            interface,
+        )
     }
 
     /// Has the keeper [install](DeviceRule::install) a verbs ring's rule, for a process that has
@@ -132,38 +136,100 @@ impl Session {
 
     /// Undoes [`silence`](Self::silence), ignoring unknown rules.
     pub fn unsilence(&self, interface: u32, rules: &[Rule]) -> io::Result<()> {
-        self.remove(&Item::from_rules(interface, rules))
+        self.remove(Action::Silence, &Item::from_rules(interface, rules))
     }
 
     /// Lets these flows through this session's [`Rule::Ports`] rules. Counted like rules.
     pub fn exempt(&self, flows: &[Flow]) -> io::Result<()> {
-        self.add(&flows.iter().copied().map(Item::Exempt).collect::<Vec<_>>())
+        self.add(Action::Silence, &exemptions(flows), 0)
     }
 
     /// Undoes [`exempt`](Self::exempt), ignoring unknown flows.
     pub fn unexempt(&self, flows: &[Flow]) -> io::Result<()> {
-        self.remove(&flows.iter().copied().map(Item::Exempt).collect::<Vec<_>>())
+        self.remove(Action::Silence, &exemptions(flows))
     }
 
-    fn add(&self, items: &[Item]) -> io::Result<()> {
+    /// Those of `flows` that a process of this host has a [`Rule::Flow`] for.
+    pub fn carried(&self, flows: &[Flow]) -> io::Result<Vec<Flow>> {
+        Ok(self.main.call(&Request::Carried(flows.into()), &[])?.0)
+    }
+
+    /// Deletes the rules of sessions that have died, as every living keeper does. Needs `CAP_NET_ADMIN`.
+    pub fn evict_the_dead(&self) {
+        if let Some(silencer) = &mut *lock(&self.silencer) {
+            let _ = silencer.evict_the_dead();
+        }
+    }
+
+    /// Asks how a new `packet` ring is to get its frames: from this outlet, or with `None` by binding
+    /// to the interface, as the first few sessions do.
+    pub fn open_outlet(&self, interface: u32) -> io::Result<Option<Outlet>> {
         let mut silencer = lock(&self.silencer);
         let silencer = silencer.as_mut().ok_or(Refusal::CannotSilence)?;
-        match self.main.call(&Request::Add(items.into()), &[]) {
-            Ok(((), _)) => silencer.note_added(items),
-            Err(error) if is_gone(&error) => silencer.add(items).map_err(|_| error)?,
+        let (outlet, _): (Option<Outlet>, _) =
+            self.main.call(&Request::OpenOutlet(interface), &[])?;
+        Ok(outlet.inspect(|&outlet| silencer.note_outlet(outlet)))
+    }
+
+    /// Ends an outlet with all of its rules.
+    pub fn close_outlet(&self, outlet: Outlet) {
+        if let Some(silencer) = &mut *lock(&self.silencer) {
+            match self.main.call::<()>(&Request::CloseOutlet(outlet), &[]) {
+                Ok(_) => silencer.note_closed(outlet),
+                Err(_) => _ = silencer.close_outlet(outlet),
+            }
+        }
+    }
+
+    /// Like [`silence`](Self::silence), but sends the frames to the outlet's ring.
+    pub fn divert(&self, outlet: Outlet, rules: &[Rule]) -> io::Result<()> {
+        self.add(
+            Action::Divert(outlet),
+            &Item::from_rules(outlet.interface(), rules),
+            0,
+        )
+    }
+
+    /// Undoes [`divert`](Self::divert), ignoring unknown rules.
+    pub fn undivert(&self, outlet: Outlet, rules: &[Rule]) -> io::Result<()> {
+        self.remove(
+            Action::Divert(outlet),
+            &Item::from_rules(outlet.interface(), rules),
+        )
+    }
+
+    /// Like [`exempt`](Self::exempt), for the outlet's rules.
+    pub fn exclude(&self, outlet: Outlet, flows: &[Flow]) -> io::Result<()> {
+        self.add(Action::Divert(outlet), &exemptions(flows), 0)
+    }
+
+    /// Undoes [`exclude`](Self::exclude), ignoring unknown flows.
+    pub fn include(&self, outlet: Outlet, flows: &[Flow]) -> io::Result<()> {
+        self.remove(Action::Divert(outlet), &exemptions(flows))
+    }
+
+    fn add(&self, action: Action, items: &[Item], interface: u32) -> io::Result<()> {
+        let mut silencer = lock(&self.silencer);
+        let silencer = silencer.as_mut().ok_or(Refusal::CannotSilence)?;
+        match self
+            .main
+            .call(&Request::Add(action, items.into(), interface), &[])
+        {
+            Ok(((), _)) => silencer.note_added(action, items),
+            Err(error) if is_gone(&error) => silencer.add(action, items).map_err(|_| error)?,
             Err(error) => return Err(error),
         }
         Ok(())
     }
 
-    fn remove(&self, items: &[Item]) -> io::Result<()> {
+    fn remove(&self, action: Action, items: &[Item]) -> io::Result<()> {
         let mut silencer = lock(&self.silencer);
         let Some(silencer) = silencer.as_mut() else {
             return Ok(());
         };
-        match self.main.call(&Request::Remove(items.into()), &[]) {
-            Ok(((), _)) => silencer.note_removed(items),
-            Err(error) if is_gone(&error) => silencer.remove(items).map_err(|_| error)?,
+        match self.main.call(&Request::Remove(action, items.into()), &[]) {
+            Ok(((), _)) => silencer.note_removed(action, items),
+            Err(error) if is_gone(&error) => silencer.remove(action, items).map_err(|_| error)?,
             Err(error) => return Err(error),
         }
         Ok(())
@@ -255,7 +321,7 @@ impl Session {
         let mut silencer = lock(&self.silencer);
         let outcome = self.main.call::<()>(&Request::Leave, &[]);
         if let (Some(mut silencer), Err(_)) = (silencer.take(), outcome) {
-            // If we may not, the table goes as its socket closes, only more slowly.
+            // If we may not, the rules go after the sockets have closed.
             silencer.clear();
         }
     }
@@ -318,6 +384,10 @@ pub(super) fn unreachable(error: Errno) -> io::Error {
         Errno::TIMEDOUT => io::Error::new(ErrorKind::TimedOut, "the keeper does not answer"),
         _ => error.into(),
     }
+}
+
+fn exemptions(flows: &[Flow]) -> Vec<Item> {
+    flows.iter().copied().map(Item::Exempt).collect()
 }
 
 fn is_gone(error: &io::Error) -> bool {

@@ -13,4 +13,5 @@ mod program;
 mod rig;
 mod rights;
 mod silence;
+mod tenancy;
 mod timing;

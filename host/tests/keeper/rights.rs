@@ -243,7 +243,7 @@ fn the_keeper_survives_any_bytes() {
                     }
                 })
                 .collect();
-            request.insert(0, (LEAVE + random.u8(1..16)) % 16);
+            request.insert(0, (LEAVE + random.u8(1..32)) % 32);
             let framed = [&(request.len() as u32).to_ne_bytes()[..], &request].concat();
             let count = random.choice([0, 0, 1, 1, 2, 8]).unwrap();
             send(&line, &framed, &descriptors[..count]);

@@ -92,7 +92,7 @@ fn thousands_of_flows_go_in_and_out_in_one_call() {
 }
 
 #[test]
-fn each_session_has_a_table_that_ends_with_it() {
+fn the_tables_end_with_their_last_session() {
     on_client(|net| {
         let door = Door::launch(&launcher()).unwrap();
         let [first, second] = [(); 2].map(|()| {
@@ -103,11 +103,11 @@ fn each_session_has_a_table_that_ends_with_it() {
                 .unwrap();
             session
         });
-        // A firewall's reload spares them.
+        // A firewall's reload spares the shared one, and each session's marker.
         net.client.sh("nft flush ruleset");
-        assert_eq!(tables(&net.client).matches("inet warmwire").count(), 2);
+        assert_eq!(tables(&net.client).matches("inet warmwire").count(), 3);
         first.leave();
-        assert_eq!(tables(&net.client).lines().count(), 1);
+        assert_eq!(tables(&net.client).lines().count(), 2);
         drop(second);
         warmwire_harness::wait_until("the table is gone", || tables(&net.client).is_empty());
     });

@@ -93,3 +93,33 @@ fn start_up_and_hand_off() {
     });
     laps.print();
 }
+
+#[test]
+#[ignore = "a benchmark"]
+fn flow_rules() {
+    let mut laps = Laps::default();
+    with_session(|_, session| {
+        let (index, mut opened) = (eth0().index, open_ring(session));
+        let listener = std::net::TcpListener::bind("[::]:80").unwrap();
+        session.hold(listener.as_fd()).unwrap();
+        let rule = |n: u16| [flow_rule(flow(FAMILIES[0], 80, 1024 + n))];
+        for n in 0..5000 {
+            let name = match n {
+                ..20 => "add, the first 20",
+                20..250 => "add, up to 250",
+                _ => "add, up to 5,000",
+            };
+            laps.time(name, || {
+                opened.steering.add(&rule(n)).unwrap();
+                session.silence(index, &rule(n)).unwrap();
+            });
+        }
+        for n in 0..5000 {
+            laps.time("remove", || {
+                session.unsilence(index, &rule(n)).unwrap();
+                opened.steering.remove(&rule(n));
+            });
+        }
+    });
+    laps.print();
+}

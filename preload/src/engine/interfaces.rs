@@ -116,12 +116,10 @@ impl Engine {
             packet_socket,
             ..RingConfig::default()
         };
+        let divert = || self.host.diversion(interface.index);
+        let open = |config| warmwire_ring::open_or_divert(interface, config, how.awaits_carrier, &divert);
         if may_open_rings() {
-            let open = match how.awaits_carrier {
-                true => warmwire_ring::open,
-                false => warmwire_ring::open_without_waiting,
-            };
-            match open(interface, config(settings().backend, None)) {
+            match open(config(settings().backend, None)) {
                 Err(why) if how.may_be_taken && insists_on_verbs() => {
                     tracing::warn!("using packet in place of the {why}")
                 }
@@ -138,10 +136,7 @@ impl Engine {
             "cannot get a packet socket from the keeper",
             self.host.keeper.packet_socket(),
         )?;
-        Ok(warmwire_ring::open(
-            interface,
-            config(Some(Backend::Packet), Some(socket)),
-        )?)
+        Ok(open(config(Some(Backend::Packet), Some(socket)))?)
     }
 }
 

@@ -233,6 +233,9 @@ impl Worker {
                 engine.on_ring_failure(lane, &failure);
             }
         }
+        if !engine.host.has_keeper() && engine.host.can_hand_off() {
+            engine.host.keeper.evict_the_dead();
+        }
         engine.process.tell(Event::Sweep);
         engine.statistics.sweep(engine);
         // A child that has replaced its copy of our timer cannot wake us.

@@ -6,6 +6,7 @@
 use std::io;
 
 use warmwire_ring::Rule;
+use warmwire_stack::Flow;
 
 use super::Lane;
 
@@ -53,9 +54,44 @@ impl Lane {
         }
     }
 
+    /// Stops the ring from getting these flows through its [`Rule::Ports`] rules, and says whether it
+    /// did. They must be exempt from silencing first, since we can no longer pass their frames on.
+    pub fn exclude(&self, flows: &[Flow]) -> bool {
+        self.steering.lock().exclude(&rules_for(flows))
+    }
+
+    /// Undoes [`exclude`](Self::exclude), ignoring unknown flows. Call it before an exemption ends.
+    pub fn include(&self, flows: &[Flow]) {
+        self.steering.lock().include(&rules_for(flows));
+    }
+
+    /// Lets the kernel see these flows although they are on our ports, and spares the ring them where
+    /// it can. Says whether the kernel now gets their frames without us.
+    pub fn leave_to_kernel(&self, flows: &[Flow]) -> bool {
+        if self.host.keeper.exempt(flows).is_err() {
+            return false;
+        }
+        let is_left = self.exclude(flows) || !self.steering.lock().diverts();
+        if !is_left {
+            let _ = self.host.keeper.unexempt(flows);
+        }
+        is_left
+    }
+
+    /// Undoes [`leave_to_kernel`](Self::leave_to_kernel).
+    pub fn reclaim(&self, flows: &[Flow]) -> io::Result<()> {
+        self.include(flows);
+        self.host.keeper.unexempt(flows)
+    }
+
     /// The kernel is silenced even where the ring hides frames from it. A sibling may forward a
     /// flow's frames, and the rules of a device that dies are gone before its connections are.
     fn silences(&self) -> bool {
         self.host.privileges.net_admin
     }
+}
+
+fn rules_for(flows: &[Flow]) -> Vec<Rule> {
+    let rule = |&Flow { local, remote }: &Flow| Rule::Flow { local, remote };
+    flows.iter().map(rule).collect()
 }

@@ -21,7 +21,7 @@ pub struct Diversion {
 
 impl Diversion {
     /// EtherTypes for which Linux has no protocol.
-    pub const TYPES: RangeInclusive<u16> = 0xa000..=0xafff;
+    pub const TYPES: RangeInclusive<u16> = 0xa000..=0xbfff;
     /// The index of the loopback interface, in every network namespace.
     pub const LOOPBACK: u32 = 1;
 }

@@ -20,7 +20,7 @@ use crate::forward::raw;
 use crate::handoff::{self, Placement, RestoreError};
 use crate::keeper::line::{self, Message, Wait};
 use crate::keeper::protocol::{Deadline, PortRequest, Privileges, Refusal, Request, Welcome};
-use crate::keeper::silence::{self, Item, Silencer};
+use crate::keeper::silence::{self, Action, Duties, Item, Silencer};
 use crate::network::{Filtering, Firewall};
 use crate::{icmp, sockopt, takeover};
 
@@ -58,6 +58,7 @@ struct Client {
     lifetime: Lifetime,
     rights: Arc<Mutex<Rights>>,
     silencer: Option<Silencer<OwnedFd>>,
+    duties: Option<Duties>,
     /// The addresses that were found to be this host's.
     local: HashSet<IpAddr>,
     ledgers: Vec<OwnedFd>,
@@ -105,6 +106,7 @@ pub fn serve([line, ports_line]: [OwnedFd; 2], privileges: Privileges) {
         lifetime: Lifetime(process),
         rights,
         silencer: None,
+        duties: None,
         local: HashSet::new(),
         ledgers: Vec::new(),
         outlived: Vec::new(),
@@ -113,6 +115,7 @@ pub fn serve([line, ports_line]: [OwnedFd; 2], privileges: Privileges) {
     };
     let mut next = client.welcome(pid, privileges);
     while next == Ok(Next::Continue) {
+        client.attend_to_table();
         next = line::receive(&client.line, &mut client.lifetime)
             .and_then(|message| client.handle(message));
     }
@@ -173,15 +176,39 @@ fn packet_socket() -> Result<OwnedFd, Refusal> {
 
 impl Client {
     fn welcome(&mut self, pid: i32, privileges: Privileges) -> rustix::io::Result<Next> {
-        let (mut sockets, mut table) = (Vec::new(), None);
-        if let Some(Ok((socket, name))) = privileges.net_admin.then(|| silence::open(pid)) {
-            // The copy keeps the table if we are killed. Using it takes CAP_NET_ADMIN.
-            sockets.push(rustix::io::fcntl_dupfd_cloexec(&socket, 0)?);
-            self.silencer = Some(Silencer::new(socket, name.clone()));
-            table = Some(name);
+        let (mut sockets, mut tables) = (Vec::new(), None);
+        if let Some(Ok((silencer, duties))) = privileges.net_admin.then(|| silence::join(pid)) {
+            let (owners, names) = self.silencer.insert(silencer).parts();
+            // The copies keep the rules if we are killed. Using them takes CAP_NET_ADMIN.
+            for socket in owners {
+                sockets.push(rustix::io::fcntl_dupfd_cloexec(socket, 0)?);
+            }
+            (tables, self.duties) = (Some(names.clone()), Some(duties));
         }
         sockets.extend([false, true].into_iter().map_while(|v6| raw::open(v6).ok()));
-        self.answer_with(Ok((Welcome { privileges, table }, sockets)))
+        self.answer_with(Ok((Welcome { privileges, tables }, sockets)))
+    }
+
+    /// Does the session's share of the work on the shared table, until the client needs us or ends.
+    fn attend_to_table(&mut self) {
+        let (Some(duties), Some(silencer)) = (&self.duties, &mut self.silencer) else {
+            return;
+        };
+        let line = self.line.as_fd();
+        let process = self.lifetime.0.as_ref().map_or(line, AsFd::as_fd);
+        let [door, timer] = duties.descriptors();
+        loop {
+            let mut watched =
+                [line, process, door, timer].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let outcome = rustix::io::retry_on_intr(|| poll(&mut watched, None));
+            let [line, process, door, timer] = watched.map(|it| !it.revents().is_empty());
+            if door || timer {
+                duties.attend(silencer);
+            }
+            if line || process || outcome.is_err() {
+                return;
+            }
+        }
     }
 
     fn handle(&mut self, message: Message) -> rustix::io::Result<Next> {
@@ -212,15 +239,29 @@ impl Client {
                 lock(&self.rights).release(hold);
                 self.answer(Ok(()))
             }
-            (Ok(Request::Add(items)), None) => {
-                let outcome = self.add(&items);
+            (Ok(Request::Add(action, items, interface)), None) => {
+                let outcome = self.add(action, &items, interface);
                 self.answer(outcome)
             }
-            (Ok(Request::Remove(items)), None) => {
+            (Ok(Request::Remove(action, items)), None) => {
                 let outcome = self
                     .silencer
                     .as_mut()
-                    .map_or(Ok(()), |silencer| silencer.remove(&items));
+                    .map_or(Ok(()), |silencer| silencer.remove(action, &items));
+                self.answer(outcome)
+            }
+            (Ok(Request::OpenOutlet(interface)), None) => {
+                let outcome = self
+                    .silencer()
+                    .and_then(|it| Ok(it.open_outlet(interface)?));
+                self.answer(outcome)
+            }
+            (Ok(Request::CloseOutlet(outlet)), None) => {
+                let outcome = self.silencer().and_then(|it| Ok(it.close_outlet(outlet)?));
+                self.answer(outcome)
+            }
+            (Ok(Request::Carried(flows)), None) => {
+                let outcome = self.silencer().and_then(|it| Ok(it.carried(&flows)?));
                 self.answer(outcome)
             }
             (Ok(Request::Restore(snapshot, placement, deadline)), Some(socket)) => {
@@ -272,12 +313,17 @@ impl Client {
         }
     }
 
-    fn add(&mut self, items: &[Item]) -> Result<(), Refusal> {
+    fn add(&mut self, action: Action, items: &[Item], interface: u32) -> Result<(), Refusal> {
         self.check_ownership(items)?;
-        self.silencer
-            .as_mut()
-            .ok_or(Refusal::CannotSilence)?
-            .add(items)
+        let silencer = self.silencer()?;
+        if interface != 0 {
+            silencer.prepare(interface)?;
+        }
+        silencer.add(action, items)
+    }
+
+    fn silencer(&mut self) -> Result<&mut Silencer<OwnedFd>, Refusal> {
+        self.silencer.as_mut().ok_or(Refusal::CannotSilence)
     }
 
     fn install(&mut self, device: OwnedFd, rule: &DeviceRule) -> Result<u32, Refusal> {
@@ -376,7 +422,8 @@ impl Client {
     }
 
     fn clear_rules(&mut self) {
-        if let Some(silencer) = &mut self.silencer {
+        // The sockets stay open for now, since closing one waits for RCU.
+        if let (Some(_), Some(silencer)) = (self.duties.take(), &mut self.silencer) {
             silencer.clear();
         }
     }

@@ -20,6 +20,8 @@ use super::launch::{CAPABILITIES, DOOR};
 use super::line::{self, Message};
 use super::protocol::{KNOCK, Privileges};
 
+pub(super) use rights::is_in_our_network;
+
 const MAX_SESSIONS: usize = 4096;
 /// Room for every port there is. The limit applies to each session separately.
 const DESCRIPTORS: u64 = 1 << 17;

@@ -6,18 +6,34 @@ use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{self, RecvFlags, SendFlags};
 
 /// Every message about a table or its contents names the table in this attribute.
-const TABLE: u16 = 1;
+pub const TABLE: u16 = 1;
+/// Half of the default send buffer, which bounds a transaction.
+const FULL: usize = 100 << 10;
+
+/// A table's family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Family {
+    /// Its hooks are in the IP path. It silences.
+    Inet = libc::NFPROTO_INET as u8,
+    /// Its hooks are on interfaces. It diverts.
+    Netdev = libc::NFPROTO_NETDEV as u8,
+}
 
 pub struct Batch<'a> {
+    pub family: Family,
     table: &'a str,
     bytes: Vec<u8>,
+    is_empty: bool,
 }
 
 impl<'a> Batch<'a> {
-    pub fn new(table: &'a str) -> Self {
+    pub fn new(family: Family, table: &'a str) -> Self {
         let mut batch = Batch {
+            family,
             table,
             bytes: Vec::new(),
+            is_empty: true,
         };
         batch.frame(libc::NFNL_MSG_BATCH_BEGIN, 0, |_| {});
         batch
@@ -25,6 +41,7 @@ impl<'a> Batch<'a> {
 
     /// Adds an `NFT_MSG_*`.
     pub fn message(&mut self, kind: i32, flags: i32, attributes: impl FnOnce(&mut Self)) {
+        self.is_empty = false;
         self.frame(libc::NFNL_SUBSYS_NFTABLES << 8 | kind, flags, |batch| {
             attributes(batch.text(TABLE, batch.table));
         });
@@ -37,12 +54,8 @@ impl<'a> Batch<'a> {
         self.bytes
             .extend(((flags | libc::NLM_F_REQUEST) as u16).to_ne_bytes());
         self.bytes.extend([0; 8]);
-        self.bytes.extend([
-            libc::NFPROTO_INET as u8,
-            0,
-            0,
-            libc::NFNL_SUBSYS_NFTABLES as u8,
-        ]);
+        self.bytes
+            .extend([self.family as u8, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
         attributes(self);
         let len = (self.bytes.len() - start) as u32;
         self.bytes[start..][..4].copy_from_slice(&len.to_ne_bytes());
@@ -81,8 +94,15 @@ impl<'a> Batch<'a> {
         self
     }
 
+    pub fn is_full(&self) -> bool {
+        self.bytes.len() > FULL
+    }
+
     /// The kernel has done all or nothing when `send` returns, and answers only with errors.
     pub fn commit(mut self, socket: impl AsFd) -> Result<()> {
+        if self.is_empty {
+            return Ok(());
+        }
         self.frame(libc::NFNL_MSG_BATCH_END, 0, |_| {});
         // A keeper that was killed may have left answers behind.
         let _ = first_error(&socket);

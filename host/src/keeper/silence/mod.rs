@@ -1,170 +1,334 @@
-//! Keeping offloaded segments from the kernel's TCP, which would answer them with resets.
+//! Keeping offloaded segments from the kernel's TCP, which would answer them with resets; and
+//! diverting them to the rings that have no socket on their interface.
 //!
-//! A session has one nftables table. It belongs to a netlink socket, so nobody else can change it
-//! and it ends with the socket's last holder. Each shape of rule is a hash set with one nftables
-//! rule, so a packet's cost does not grow with the number of ports or connections.
+//! Every packet passes each table that has a hook, so the sessions of a network namespace all share
+//! one ([`tenancy`]), laid out so that their number costs a packet nothing ([`ruleset`]).
 
 mod batch;
+mod expression;
 mod item;
+mod objects;
 mod ruleset;
+mod table;
+mod tenancy;
 
-use std::collections::HashMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::collections::{HashMap, HashSet};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::{Errno, Result};
-use rustix::net::netlink::{self, SocketAddrNetlink};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use serde::{Deserialize, Serialize};
+use warmwire_ring::Diversion;
+use warmwire_ring::ioctl::{self, Question};
+use warmwire_stack::Flow;
 
 use super::protocol::Refusal;
-use batch::Batch;
-pub use item::Item;
-use item::Shape;
+use batch::{Batch, Family};
+pub use item::{Action, Item, Outlet};
+use objects::Reader;
+use ruleset::Holder;
+use table::Locked;
+pub use tenancy::{Duties, join};
 
-/// Keeps a transaction within the default send buffer.
-const ITEMS_PER_BATCH: usize = 256;
 const MAX_ITEMS: usize = 1 << 20;
-/// Every packet that reaches this host pays a look-up for each.
-const MAX_SHAPES: usize = 128;
+/// Each is a rule at least, and the kernel checks all of a table's rules whenever one is added.
+const MAX_PORT_ITEMS: usize = 1 << 13;
+/// The sessions that may bind packet sockets to one interface. Each such socket sees every frame, and
+/// gets its own sooner than a diverted one does.
+const MOST_TAPS: usize = 2;
 
-/// Opens the socket that will own a table, and names the table after `pid`.
-pub fn open(pid: i32) -> Result<(OwnedFd, String)> {
-    let socket = net::socket_with(
-        AddressFamily::NETLINK,
-        SocketType::RAW,
-        SocketFlags::CLOEXEC,
-        Some(netlink::NETFILTER),
-    )?;
-    net::bind(&socket, &SocketAddrNetlink::new(0, 0))?;
-    // Unlike a process id, this is unique in the network namespace.
-    let port = SocketAddrNetlink::try_from(net::getsockname(&socket)?)?.pid();
-    Ok((socket, format!("warmwire_{pid}_{port:x}")))
+/// How a session's rules are known.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Names {
+    table: String,
+    tenant: String,
 }
 
-/// A table and its contents. The table is made when it is first needed.
+/// A session's part of the shared tables.
 pub struct Silencer<Socket> {
+    /// Owns the table by which others see that the session lives.
+    marker: Socket,
+    /// Owns the shared tables.
     socket: Socket,
-    table: String,
-    counts: HashMap<Item, u64>,
-    /// The sets that we have made. Making one that the keeper had made does no harm.
-    shapes: Vec<Shape>,
-    exists: bool,
+    names: Names,
+    /// A process opens its own only if it must do without the keeper.
+    reader: Option<Reader>,
+    counts: HashMap<(Action, Item), u64>,
+    port_items: usize,
+    outlets: Vec<Outlet>,
+    /// The interfaces on which the hooks are known to suffice.
+    hooked: HashSet<u32>,
 }
 
 impl<Socket: AsFd> Silencer<Socket> {
-    pub fn new(socket: Socket, table: String) -> Self {
+    pub fn new([marker, socket]: [Socket; 2], names: Names) -> Self {
         Silencer {
+            marker,
             socket,
-            table,
+            names,
+            reader: None,
             counts: HashMap::new(),
-            shapes: Vec::new(),
-            exists: false,
+            port_items: 0,
+            outlets: Vec::new(),
+            hooked: HashSet::new(),
         }
+    }
+
+    /// What [`new`](Self::new) needs to make a copy.
+    pub fn parts(&self) -> ([BorrowedFd<'_>; 2], &Names) {
+        ([self.marker.as_fd(), self.socket.as_fd()], &self.names)
     }
 
     /// Adds all or none. They are in force on return.
-    pub fn add(&mut self, items: &[Item]) -> std::result::Result<(), Refusal> {
-        if !items.iter().all(Item::is_valid) {
+    pub fn add(&mut self, action: Action, items: &[Item]) -> std::result::Result<(), Refusal> {
+        let is_known = match action {
+            Action::Silence => true,
+            Action::Divert(outlet) => self.outlets.contains(&outlet),
+        };
+        if !is_known || !items.iter().all(Item::is_valid) {
             return Err(Refusal::Malformed);
         }
-        let new: Vec<Item> = items
-            .iter()
-            .filter(|item| !self.counts.contains_key(item))
-            .copied()
-            .collect();
-        if self.counts.len() + new.len() > MAX_ITEMS {
+        let mut seen = HashSet::new();
+        let is_new =
+            |item: &&Item| !self.counts.contains_key(&(action, **item)) && seen.insert(**item);
+        let new: Vec<Item> = items.iter().filter(is_new).copied().collect();
+        if self.counts.len() + new.len() > MAX_ITEMS
+            || self.port_items + new.iter().filter(|it| is_ports(it)).count() > MAX_PORT_ITEMS
+        {
             return Err(Refusal::TooMany);
         }
-        for (index, chunk) in new.chunks(ITEMS_PER_BATCH).enumerate() {
-            if let Err(refusal) = self.insert(chunk) {
-                let _ = self.delete(&new[..index * ITEMS_PER_BATCH]);
-                return Err(refusal);
-            }
+        if !new.is_empty() {
+            self.change(action, |table, holder| {
+                (table.insert(holder, &new)).inspect_err(|_| _ = table.delete(holder, &new))
+            })?;
         }
-        self.note_added(items);
+        self.note_added(action, items);
         Ok(())
     }
 
-    pub fn remove(&mut self, items: &[Item]) -> std::result::Result<(), Refusal> {
+    pub fn remove(&mut self, action: Action, items: &[Item]) -> std::result::Result<(), Refusal> {
         let mut removals = HashMap::<Item, u64>::new();
         for item in items {
             *removals.entry(*item).or_default() += 1;
         }
-        removals.retain(|item, times| self.counts.get(item).is_some_and(|count| count <= times));
-        self.delete(&removals.into_keys().collect::<Vec<_>>())?;
-        self.note_removed(items);
+        removals.retain(|item, times| {
+            self.counts
+                .get(&(action, *item))
+                .is_some_and(|count| count <= times)
+        });
+        if !removals.is_empty() {
+            let unused: Vec<Item> = removals.into_keys().collect();
+            self.change(action, |table, holder| table.delete(holder, &unused))?;
+        }
+        self.note_removed(action, items);
         Ok(())
     }
 
     /// Counts items that are in the table already.
-    pub fn note_added(&mut self, items: &[Item]) {
-        self.exists |= !items.is_empty();
+    pub fn note_added(&mut self, action: Action, items: &[Item]) {
         for item in items {
-            *self.counts.entry(*item).or_default() += 1;
+            let count = self.counts.entry((action, *item)).or_default();
+            self.port_items += usize::from(*count == 0 && is_ports(item));
+            *count += 1;
         }
     }
 
     /// Counts items that have left the table already.
-    pub fn note_removed(&mut self, items: &[Item]) {
+    pub fn note_removed(&mut self, action: Action, items: &[Item]) {
         for item in items {
-            match self.counts.get_mut(item) {
+            match self.counts.get_mut(&(action, *item)) {
                 Some(count @ 2..) => *count -= 1,
-                _ => drop(self.counts.remove(item)),
+                Some(_) => {
+                    self.counts.remove(&(action, *item));
+                    self.port_items -= usize::from(is_ports(item));
+                }
+                None => {}
             }
         }
     }
 
-    /// Deletes the table. Closing the socket would too, but waits for RCU while it holds the lock
-    /// that every change to nftables needs.
+    /// Sees to it that silencing on this interface comes after its packet sockets.
+    pub fn prepare(&mut self, interface: u32) -> Result<()> {
+        if self.hooked.contains(&interface) {
+            return Ok(());
+        }
+        let driver = ioctl::name_of(&self.marker, interface)
+            .and_then(|name| ioctl::ethtool(&self.marker, &name, Question::DriverInfo));
+        if driver.as_ref().is_ok_and(|it| it.text(1) == b"bridge") {
+            let table = self.lock()?;
+            if !(table.reader).has_chain(Family::Inet, table.name, ruleset::LATE)? {
+                let mut batch = table.batch(Family::Inet);
+                ruleset::add_late_hook(&mut batch);
+                table.commit(batch)?;
+            }
+        }
+        self.hooked.extend(driver.map(|_| interface));
+        Ok(())
+    }
+
+    /// Gives a new ring an outlet, unless the session is one of the few that bind to the interface.
+    pub fn open_outlet(&mut self, interface: u32) -> Result<Option<Outlet>> {
+        let device = ioctl::name_of(&self.marker, interface)?;
+        let can_divert = ioctl::is_up(&self.marker, Diversion::LOOPBACK);
+        let outlet = self.change(Action::Silence, |table, holder| {
+            let mut taps = table.reader.sets(Family::Inet, table.name)?;
+            taps.retain(|set| set.ends_with(&ruleset::tap(interface)));
+            if taps
+                .iter()
+                .any(|set| ruleset::tenant_of(set) == Some(holder.tenant))
+            {
+                return Ok(None);
+            } else if taps.len() >= MOST_TAPS && can_divert {
+                return add_outlet(table, holder.tenant, interface, &device).map(Some);
+            }
+            let mut batch = table.batch(Family::Inet);
+            holder.add_tap(&mut batch, interface);
+            table.commit(batch).map(|()| None)
+        })?;
+        self.outlets.extend(outlet);
+        Ok(outlet)
+    }
+
+    /// Notes an outlet that is in the table already.
+    pub fn note_outlet(&mut self, outlet: Outlet) {
+        self.outlets.push(outlet);
+    }
+
+    /// Deletes an outlet with all of its items.
+    pub fn close_outlet(&mut self, outlet: Outlet) -> Result<()> {
+        self.change(Action::Divert(outlet), |table, holder| {
+            let prefix = holder.to_string();
+            table.evict(Family::Netdev, |name| name.starts_with(&prefix))
+        })?;
+        self.note_closed(outlet);
+        Ok(())
+    }
+
+    /// Forgets an outlet that has left the table already.
+    pub fn note_closed(&mut self, outlet: Outlet) {
+        self.outlets.retain(|&other| other != outlet);
+        (self.counts).retain(|(action, _), _| *action != Action::Divert(outlet));
+        self.port_items = self
+            .counts
+            .keys()
+            .filter(|(_, item)| is_ports(item))
+            .count();
+    }
+
+    /// Those of `flows` that some session of the host silences one by one, and so carries.
+    pub fn carried(&mut self, flows: &[Flow]) -> Result<Vec<Flow>> {
+        let reader = open_reader(&mut self.reader)?;
+        let mut tables = reader.tables()?;
+        tables.retain(|table| table.name.starts_with(tenancy::SHARED_PREFIX));
+        let mut carried = Vec::new();
+        for flow in flows {
+            let (set, key) = (ruleset::flows(flow.local.is_ipv6()), ruleset::key(flow));
+            for table in &tables {
+                if reader
+                    .element(Family::Inet, &table.name, set, &key)?
+                    .is_some()
+                {
+                    carried.push(*flow);
+                    break;
+                }
+            }
+        }
+        Ok(carried)
+    }
+
+    /// Deletes what dead sessions have left, and gives the number of living ones.
+    pub fn evict_the_dead(&mut self) -> Result<usize> {
+        let reader = open_reader(&mut self.reader)?;
+        let (mut living, mut dead) = (0, Vec::new());
+        // A marker is made before its session becomes a tenant, so one that is missing is gone for good.
+        for tenant in tenancy::tenants(reader, &self.names.table)? {
+            match reader.table(Family::Inet, &tenancy::marker_name(&tenant))? {
+                Some(marker) if marker.owner.is_some() => living += 1,
+                _ => dead.push(tenant),
+            }
+        }
+        if !dead.is_empty() {
+            self.evict(&dead)?;
+        }
+        Ok(living)
+    }
+
+    /// Ends the tenancy. Closing the sockets would too, but later, and waits for RCU while it holds
+    /// the lock that every change to nftables needs.
     pub fn clear(&mut self) {
-        if std::mem::take(&mut self.exists) {
-            let mut batch = Batch::new(&self.table);
-            ruleset::delete_table(&mut batch);
-            let _ = batch.commit(&self.socket);
-        }
-        self.counts.clear();
-        self.shapes.clear();
+        let marker = tenancy::marker_name(&self.names.tenant);
+        // If this fails, the other tenants do it once the marker has gone.
+        let _ = self.evict(&[self.names.tenant.clone()]);
+        let mut batch = Batch::new(Family::Inet, &marker);
+        batch.delete_table();
+        let _ = batch.commit(&self.marker);
     }
 
-    fn insert(&mut self, items: &[Item]) -> std::result::Result<(), Refusal> {
-        let (mut batch, mut shapes) = (Batch::new(&self.table), self.shapes.clone());
-        if !self.exists {
-            ruleset::add_table(&mut batch);
-        }
-        for item in items {
-            for shape in [item.shape().exemptions(), item.shape()] {
-                if !shapes.contains(&shape) {
-                    ruleset::add_shape(&mut batch, shape);
-                    shapes.push(shape);
-                }
-            }
-            ruleset::add_item(&mut batch, item);
-        }
-        if shapes.len() > MAX_SHAPES {
-            return Err(Refusal::TooMany);
-        }
-        batch.commit(&self.socket)?;
-        (self.exists, self.shapes) = (true, shapes);
-        Ok(())
+    fn evict(&mut self, tenants: &[String]) -> Result<()> {
+        let mut table = self.lock()?;
+        let is_theirs = |name: &str| {
+            ruleset::tenant_of(name).is_some_and(|it| tenants.iter().any(|tenant| tenant == it))
+        };
+        // The `inet` table is the list of tenants, so they leave it last.
+        table.evict(Family::Netdev, is_theirs)?;
+        table.evict(Family::Inet, is_theirs)
     }
 
-    fn delete(&self, items: &[Item]) -> Result<()> {
-        for chunk in items.chunks(ITEMS_PER_BATCH) {
-            let attempt = |add_first: bool| {
-                let mut batch = Batch::new(&self.table);
-                for item in chunk {
-                    if add_first {
-                        ruleset::add_item(&mut batch, item);
-                    }
-                    ruleset::delete_item(&mut batch, item);
-                }
-                batch.commit(&self.socket)
-            };
-            match attempt(false) {
-                // An item is named twice, or the keeper deleted it just before it died.
-                Err(Errno::NOENT) => attempt(true)?,
-                other => other?,
-            }
-        }
-        Ok(())
+    fn lock(&mut self) -> Result<Locked<'_>> {
+        let reader = open_reader(&mut self.reader)?;
+        Locked::take(self.socket.as_fd(), &self.names.table, reader)
     }
+
+    fn change<T>(
+        &mut self,
+        action: Action,
+        change: impl FnOnce(&mut Locked<'_>, Holder<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let (reader, Names { table, tenant }) = (open_reader(&mut self.reader)?, &self.names);
+        let mut table = Locked::take(self.socket.as_fd(), table, reader)?;
+        change(&mut table, Holder { tenant, action })
+    }
+}
+
+fn add_outlet(
+    table: &mut Locked<'_>,
+    tenant: &str,
+    interface: u32,
+    device: &[u8],
+) -> Result<Outlet> {
+    let (family, name) = (Family::Netdev, table.name);
+    let mut batch = table.batch(family);
+    let sets = table.reader.sets(family, name)?;
+    if sets.is_empty() {
+        batch.add_table(&[]);
+        ruleset::add_common(&mut batch);
+    }
+    if !(table.reader).has_chain(family, name, &ruleset::ingress_chain(interface, device))? {
+        ruleset::add_ingress_hook(&mut batch, interface, device);
+    }
+    let taken: HashSet<u16> = sets
+        .iter()
+        .filter_map(|set| ruleset::ether_type_of(set))
+        .collect();
+    let free = tenancy::ether_types(name).find(|it| !taken.contains(it));
+    let outlet = Outlet {
+        interface,
+        ether_type: free.ok_or(Errno::NOSPC)?,
+    };
+    Holder {
+        tenant,
+        action: Action::Divert(outlet),
+    }
+    .enrol(&mut batch);
+    table.commit(batch).map(|()| outlet)
+}
+
+fn open_reader(reader: &mut Option<Reader>) -> Result<&mut Reader> {
+    match reader {
+        Some(reader) => Ok(reader),
+        none => Ok(none.insert(Reader::open()?)),
+    }
+}
+
+fn is_ports(item: &Item) -> bool {
+    matches!(item, Item::Ports { .. })
 }

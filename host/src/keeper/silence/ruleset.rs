@@ -1,306 +1,391 @@
-//! The table in nftables' own terms. The numbers are from `linux/netfilter/nf_tables.h`.
+//! The layout of the shared tables.
+//!
+//! Another program's segment costs three look-ups, however many sessions there are: its flow, and its
+//! destination port in two [gates](Gate). Only the segments for a gate's ports go on to its chain,
+//! which has a rule for each [`Item::Ports`] there.
+//!
+//! A rule or element has its [holder](Holder) as its comment, and a set has it in its name.
+//! Everything must print in a form that `nft` can read again.
 
-use libc::{NLM_F_APPEND, NLM_F_CREATE};
+use std::fmt;
+use std::net::IpAddr;
 
-use super::batch::Batch;
-use super::item::{Item, Kind, Shape};
+use libc::{
+    NFT_PAYLOAD_LL_HEADER as LINK, NFT_PAYLOAD_NETWORK_HEADER as IP,
+    NFT_PAYLOAD_TRANSPORT_HEADER as TCP,
+};
+use warmwire_ring::{Diversion, PortRange, PortSlice};
+use warmwire_stack::Flow;
 
-const CHAIN: &str = "silence";
-/// The chains on hooks. Each packet goes from one of them to [`CHAIN`].
-const EARLY: &str = "prerouting";
-const LATE: &str = "input";
+use super::batch::{Batch, Family};
+use super::expression::{Expressions, Field, REGISTER, Verdict};
+use super::item::Action;
+use super::objects::{Data, Type};
+
+/// The chain that the hooks lead to. In the `inet` table it is on the prerouting hook itself.
+const MAIN: &str = "segments";
+/// The chain for the segments of a silenced flow.
+const FLOW: &str = "carried";
+/// The chain on the input hook, which is there once a session has used a bridge.
+pub const LATE: &str = "bridged";
 /// Before defragmentation (-400), connection tracking and any usual firewall.
 const PRIORITY: i32 = -450;
-const TABLE_F_OWNER: i32 = 2;
-/// Its index is the same in every network namespace.
-const LOOPBACK: u32 = 1;
-/// The first 32-bit register.
-const KEY: i32 = libc::NFT_REG32_00;
+/// Set in an interface's index, so that `nft` prints a number. A name would fail to load where the
+/// interface is missing.
+const UNNAMED: u32 = 1 << 30;
 
-// What `nft list` needs to print a key: its parts' types, six bits each.
-const TYPE_IPV4: i32 = 7;
-const TYPE_IPV6: i32 = 8;
-const TYPE_PORT: i32 = 13;
-const TYPE_INTERFACE: i32 = 20;
+const ETHER_TYPE: Field = Field(LINK, 12, 2);
+const SOURCE_PORT: Field = Field(TCP, 0, 2);
+const DESTINATION_PORT: Field = Field(TCP, 2, 2);
+const URGENT_POINTER: Field = Field(TCP, 18, 2);
 
-const LIST_ELEMENT: u16 = 1;
-const DATA_VALUE: u16 = 1;
+const TYPE_IPV4: Type = Type(7, 4);
+const TYPE_IPV6: Type = Type(8, 16);
+const TYPE_ETHER_TYPE: Type = Type(10, 2);
+const TYPE_PORT: Type = Type(13, 2);
+const TYPE_INTERFACE: Type = Type(20, 4);
 
-pub fn add_table(batch: &mut Batch<'_>) {
-    const TABLE_FLAGS: u16 = 2;
-    const CHAIN_NAME: u16 = 3;
-    const CHAIN_HOOK: u16 = 4;
-    const CHAIN_TYPE: u16 = 7;
-    const HOOK_NUMBER: u16 = 1;
-    const HOOK_PRIORITY: u16 = 2;
-    batch.message(libc::NFT_MSG_NEWTABLE, NLM_F_CREATE, |table| {
-        table.number(TABLE_FLAGS, TABLE_F_OWNER);
-    });
-    batch.message(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| {
-        chain.text(CHAIN_NAME, CHAIN);
-    });
-    for (name, number) in [
-        (EARLY, libc::NF_INET_PRE_ROUTING),
-        (LATE, libc::NF_INET_LOCAL_IN),
-    ] {
-        batch.message(libc::NFT_MSG_NEWCHAIN, NLM_F_CREATE, |chain| {
-            chain.text(CHAIN_NAME, name).text(CHAIN_TYPE, "filter");
-            chain.nested(CHAIN_HOOK, |hook| {
-                hook.number(HOOK_NUMBER, number)
-                    .number(HOOK_PRIORITY, PRIORITY)
-            });
-        });
-    }
-    // With `br_netfilter`, a bridge runs the early hook before its packet sockets get the frame.
-    add_rule(batch, EARLY, |list| {
-        from_bridge(list);
-        verdict(list, libc::NF_ACCEPT);
-    });
-    add_rule(batch, EARLY, |list| verdict(list, libc::NFT_GOTO));
-    add_rule(batch, LATE, |list| {
-        from_bridge(list);
-        verdict(list, libc::NFT_GOTO);
-    });
-}
-
-fn add_rule(batch: &mut Batch<'_>, chain: &str, expressions: impl FnOnce(&mut Batch<'_>)) {
-    const RULE_CHAIN: u16 = 2;
-    const RULE_EXPRESSIONS: u16 = 4;
-    batch.message(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND, |rule| {
-        rule.text(RULE_CHAIN, chain)
-            .nested(RULE_EXPRESSIONS, |list| {
-                expressions(list);
-                list
-            });
-    });
-}
-
-fn from_bridge(list: &mut Batch<'_>) {
-    const META_IIFKIND: i32 = 26;
-    load_meta(list, META_IIFKIND);
-    compare(list, libc::NFT_CMP_EQ, b"bridge\0\0\0\0\0\0\0\0\0\0");
-}
-
-pub fn delete_table(batch: &mut Batch<'_>) {
-    batch.message(libc::NFT_MSG_DELTABLE, 0, |_| {});
-}
-
-/// Adds a set, and the rule that drops what it holds. The shape's exemptions must be there.
-pub fn add_shape(batch: &mut Batch<'_>, shape: Shape) {
-    const SET_NAME: u16 = 2;
-    const SET_KEY_TYPE: u16 = 4;
-    const SET_KEY_LEN: u16 = 5;
-    const SET_ID: u16 = 10;
-    let address = if shape.v6 {
-        (TYPE_IPV6, 16)
-    } else {
-        (TYPE_IPV4, 4)
-    };
-    let first = match shape.kind {
-        Kind::Ports { .. } => (TYPE_INTERFACE, 4),
-        Kind::Flow | Kind::Exempt => address,
-    };
-    let parts = [first, address, (TYPE_PORT, 4), (TYPE_PORT, 4)];
-    batch.message(libc::NFT_MSG_NEWSET, NLM_F_CREATE, |set| {
-        set.text(SET_NAME, &shape.name()).number(SET_ID, 0);
-        set.number(
-            SET_KEY_TYPE,
-            parts.iter().fold(0, |all, part| all << 6 | part.0),
-        );
-        set.number(SET_KEY_LEN, parts.iter().map(|part| part.1).sum());
-    });
-    let guards: &[Guard] = match shape.kind {
-        Kind::Exempt => &[],
-        Kind::Ports { .. } => &[Guard::NotExempt],
-        Kind::Flow => &[Guard::FromOutside, Guard::NotReplayed],
-    };
-    for &guard in guards {
-        add_rule(batch, CHAIN, |list| drop_members(list, shape, guard));
-    }
-}
-
-pub fn add_item(batch: &mut Batch<'_>, item: &Item) {
-    element(batch, libc::NFT_MSG_NEWSETELEM, NLM_F_CREATE, item);
-}
-
-pub fn delete_item(batch: &mut Batch<'_>, item: &Item) {
-    element(batch, libc::NFT_MSG_DELSETELEM, 0, item);
-}
-
-fn element(batch: &mut Batch<'_>, kind: i32, flags: i32, item: &Item) {
-    const SET: u16 = 2;
-    const ELEMENTS: u16 = 3;
-    const ELEMENT_KEY: u16 = 1;
-    batch.message(kind, flags, |message| {
-        message.text(SET, &item.shape().name());
-        message.nested(ELEMENTS, |list| {
-            list.nested(LIST_ELEMENT, |element| {
-                value(element, ELEMENT_KEY, &item.key())
-            })
-        });
-    });
-}
-
-/// What else a packet must be for a rule to drop it.
+/// A session, in its role of silencing or of diverting to one ring.
 #[derive(Clone, Copy)]
-enum Guard {
-    NotExempt,
-    FromOutside,
-    /// A process that shares the port forwards what it does not know. A hand-off must get through.
-    NotReplayed,
+pub struct Holder<'a> {
+    /// The session's name, which has no underscore.
+    pub tenant: &'a str,
+    pub action: Action,
 }
 
-fn drop_members(list: &mut Batch<'_>, shape: Shape, guard: Guard) {
-    let family = if shape.v6 {
-        libc::NFPROTO_IPV6
-    } else {
-        libc::NFPROTO_IPV4
-    };
-    load_meta(list, libc::NFT_META_NFPROTO);
-    compare(list, libc::NFT_CMP_EQ, &[family as u8]);
-    load_meta(list, libc::NFT_META_L4PROTO);
-    compare(list, libc::NFT_CMP_EQ, &[libc::IPPROTO_TCP as u8]);
-    look_up(list, shape, 0);
-    match guard {
-        Guard::NotExempt => look_up(list, shape.exemptions(), libc::NFT_LOOKUP_F_INV),
-        Guard::FromOutside => {
-            load_meta(list, libc::NFT_META_IIF);
-            compare(list, libc::NFT_CMP_NEQ, &LOOPBACK.to_ne_bytes());
-        }
-        Guard::NotReplayed => {
-            const URGENT_POINTER: i32 = 18;
-            load(
-                list,
-                KEY,
-                libc::NFT_PAYLOAD_TRANSPORT_HEADER,
-                URGENT_POINTER,
-                2,
-            );
-            compare(list, libc::NFT_CMP_NEQ, &crate::handoff::MARK.to_be_bytes());
+impl fmt::Display for Holder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.action {
+            Action::Silence => write!(f, "{}_", self.tenant),
+            Action::Divert(outlet) => write!(f, "{}_{:x}_", self.tenant, outlet.ether_type),
         }
     }
-    verdict(list, libc::NF_DROP);
 }
 
-/// A `goto` leads to the chain that drops.
-fn verdict(list: &mut Batch<'_>, code: i32) {
-    const DESTINATION: u16 = 1;
-    const DATA: u16 = 2;
-    const DATA_VERDICT: u16 = 2;
-    const VERDICT_CODE: u16 = 1;
-    const VERDICT_CHAIN: u16 = 2;
-    expression(list, "immediate", |it| {
-        it.number(DESTINATION, libc::NFT_REG_VERDICT);
-        it.nested(DATA, |data| {
-            data.nested(DATA_VERDICT, |verdict| {
-                verdict.number(VERDICT_CODE, code);
-                if code == libc::NFT_GOTO {
-                    verdict.text(VERDICT_CHAIN, CHAIN);
-                }
-                verdict
-            })
+/// The session that a set or comment belongs to, unless it is common to all.
+pub fn tenant_of(name: &str) -> Option<&str> {
+    Some(name.split_once('_')?.0)
+}
+
+/// The EtherType of the diversion that a set of the `netdev` table belongs to.
+pub fn ether_type_of(set: &str) -> Option<u16> {
+    u16::from_str_radix(set.split('_').nth(1)?, 16).ok()
+}
+
+/// An aligned run of ports that has a chain of its own.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Gate {
+    first: u16,
+    len: u16,
+}
+
+impl Gate {
+    const LENS: [u16; 2] = [16, 256];
+
+    /// Those that a block's ports lie in.
+    pub fn all_for(block: PortRange) -> impl Iterator<Item = Gate> {
+        let len = Self::LENS[usize::from(block.len >= Self::LENS[1].into())];
+        (block.ports().step_by(len.into())).map(move |port| Gate {
+            first: port & !(len - 1),
+            len,
         })
+    }
+
+    pub fn of_chain(name: &str) -> Option<Gate> {
+        let (first, len) = name.strip_prefix("from")?.split_once("count")?;
+        Some(Gate {
+            first: first.parse().ok()?,
+            len: len.parse().ok()?,
+        })
+    }
+
+    pub fn chain(self) -> String {
+        format!("from{}count{}", self.first, self.len)
+    }
+
+    pub fn add(self, batch: &mut Batch<'_>) {
+        let (chain, key) = (self.chain(), self.first.to_be_bytes());
+        batch.add_chain(&chain);
+        let jump = Data::Verdict(Verdict::Jump(&chain));
+        batch.add_element(&Self::map(self.len), &key, jump, "");
+    }
+
+    /// Deletes its rules too.
+    pub fn delete(self, batch: &mut Batch<'_>) {
+        batch.delete_element(&Self::map(self.len), &self.first.to_be_bytes());
+        batch.delete_chain(&self.chain());
+    }
+
+    fn map(len: u16) -> String {
+        format!("gates{len}")
+    }
+}
+
+/// The parts of an [`Item::Ports`](super::Item::Ports).
+#[derive(Clone, Copy)]
+pub struct Ports {
+    pub interface: u32,
+    pub address: IpAddr,
+    pub local: PortRange,
+    pub remote: PortSlice,
+}
+
+/// Fills a new table with what all sessions share.
+pub fn add_common(batch: &mut Batch<'_>) {
+    let diverts = batch.family == Family::Netdev;
+    if diverts {
+        batch.add_chain(MAIN);
+    } else {
+        batch.add_base_chain(MAIN, libc::NF_INET_PRE_ROUTING, PRIORITY, None);
+        batch.add_chain(FLOW);
+        batch.append_rule(FLOW, "", |rule| {
+            rule.meta(libc::NFT_META_IIF);
+            rule.differs_from(&Diversion::LOOPBACK.to_ne_bytes());
+            rule.then(Verdict::Drop);
+        });
+        // A process that shares the port forwards what it does not know. A hand-off must get through.
+        batch.append_rule(FLOW, "", |rule| {
+            is_tcp(rule).load(URGENT_POINTER);
+            rule.differs_from(&crate::handoff::MARK.to_be_bytes());
+            rule.then(Verdict::Drop);
+        });
+    }
+    for v6 in [false, true] {
+        let mut key = flow_type(v6).to_vec();
+        if diverts {
+            key.insert(0, TYPE_INTERFACE);
+        }
+        let value = diverts.then_some(TYPE_ETHER_TYPE);
+        batch.add_set(flows(v6), Type::concatenation(&key), value);
+    }
+    for len in Gate::LENS {
+        batch.add_set(&Gate::map(len), TYPE_PORT, Some(Type::VERDICT));
+    }
+    add_look_ups(batch, MAIN);
+}
+
+fn add_look_ups(batch: &mut Batch<'_>, chain: &str) {
+    let family = batch.family;
+    for v6 in [false, true] {
+        batch.append_rule(chain, "", |rule| match family {
+            Family::Inet => {
+                is_tcp(is_of_version(rule, family, v6)).load_key(REGISTER, &flow_fields(v6));
+                rule.is_in(flows(v6)).then(Verdict::Jump(FLOW));
+            }
+            Family::Netdev => {
+                is_for_a_ring(is_of_version(rule, family, v6), v6);
+                load_interface(rule).load_key(REGISTER + 1, &flow_fields(v6));
+                divert(rule.map(flows(v6)));
+            }
+        });
+    }
+    for len in Gate::LENS {
+        batch.append_rule(chain, "", |rule| {
+            is_tcp(rule).load(DESTINATION_PORT).mask(!(len - 1));
+            rule.verdict_from(&Gate::map(len));
+        });
+    }
+}
+
+/// With `br_netfilter`, a bridge runs the prerouting hook before its packet sockets get the frame.
+/// So its segments are silenced on the input hook.
+pub fn add_late_hook(batch: &mut Batch<'_>) {
+    const META_IIFKIND: i32 = 26;
+    const BRIDGE: &[u8] = b"bridge\0\0\0\0\0\0\0\0\0\0";
+    batch.add_base_chain(LATE, libc::NF_INET_LOCAL_IN, PRIORITY, None);
+    batch.append_rule(LATE, "", |rule| {
+        (rule.meta(META_IIFKIND).differs_from(BRIDGE)).then(Verdict::Accept);
+    });
+    add_look_ups(batch, LATE);
+    batch.prepend_rule(MAIN, |rule| {
+        rule.meta(META_IIFKIND).equals(BRIDGE).then(Verdict::Accept);
     });
 }
 
-/// Builds the packet's [key](Item::key) and looks for it in the shape's set.
-fn look_up(list: &mut Batch<'_>, shape: Shape, flags: i32) {
-    const SET: u16 = 1;
-    const SOURCE: u16 = 2;
-    const FLAGS: u16 = 5;
-    const IP: i32 = libc::NFT_PAYLOAD_NETWORK_HEADER;
-    let (source_at, len) = if shape.v6 { (8, 16) } else { (12, 4) };
-    let (next, masks) = match shape.kind {
-        Kind::Ports {
-            local_mask,
-            remote_mask,
-        } => {
-            load_meta(list, libc::NFT_META_IIF);
-            (KEY + 1, [local_mask, remote_mask])
-        }
-        Kind::Flow | Kind::Exempt => (load(list, KEY, IP, source_at, len), [u16::MAX; 2]),
-    };
-    let mut next = load(list, next, IP, source_at + len, len);
-    for (offset, bits) in [2, 0].into_iter().zip(masks) {
-        let register = next;
-        next = load(
-            list,
-            register,
-            libc::NFT_PAYLOAD_TRANSPORT_HEADER,
-            offset,
-            2,
-        );
-        if bits != u16::MAX {
-            mask(list, register, bits);
+/// The chain that hooks an interface, by both index and name: kernels differ in which they follow.
+pub fn ingress_chain(interface: u32, name: &[u8]) -> String {
+    let digits: String = name.iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("ingress{interface}x{digits}")
+}
+
+pub fn add_ingress_hook(batch: &mut Batch<'_>, interface: u32, name: &[u8]) {
+    let chain = ingress_chain(interface, name);
+    batch.add_base_chain(&chain, libc::NF_NETDEV_INGRESS, PRIORITY, Some(name));
+    batch.append_rule(&chain, "", |rule| {
+        rule.then(Verdict::Jump(MAIN));
+    });
+}
+
+/// The set of all sessions' flows.
+pub fn flows(v6: bool) -> &'static str {
+    if v6 { "flows6" } else { "flows4" }
+}
+
+impl Holder<'_> {
+    /// Adds its sets, by which others also know of it.
+    pub fn enrol(self, batch: &mut Batch<'_>) {
+        for v6 in [false, true] {
+            let key = Type::concatenation(&flow_type(v6));
+            batch.add_set(&self.exemptions(v6), key, None);
         }
     }
-    expression(list, "lookup", |it| {
-        it.text(SET, &shape.name())
-            .number(SOURCE, KEY)
-            .number(FLAGS, flags)
-    });
+
+    pub fn exemptions(self, v6: bool) -> String {
+        format!("{self}exempt{}", if v6 { 6 } else { 4 })
+    }
+
+    /// Adds an empty set, which only says that the session has a packet socket on the interface.
+    pub fn add_tap(self, batch: &mut Batch<'_>, interface: u32) {
+        batch.add_set(&format!("{self}{}", tap(interface)), TYPE_PORT, None);
+    }
+
+    /// The key in [`flows`].
+    pub fn flow_key(self, flow: &Flow) -> Vec<u8> {
+        match self.action {
+            Action::Silence => key(flow),
+            Action::Divert(outlet) => {
+                [&(outlet.interface | UNNAMED).to_ne_bytes(), &key(flow)[..]].concat()
+            }
+        }
+    }
+
+    pub fn add_flow(self, batch: &mut Batch<'_>, flow: &Flow) {
+        let ether_type;
+        let data = match self.action {
+            Action::Silence => Data::None,
+            Action::Divert(outlet) => {
+                ether_type = outlet.ether_type.to_be_bytes();
+                Data::Value(&ether_type)
+            }
+        };
+        batch.add_element(
+            flows(flow.local.is_ipv6()),
+            &self.flow_key(flow),
+            data,
+            &self.to_string(),
+        );
+    }
+
+    /// The comment of the rules for `ports`.
+    pub fn label(self, ports: &Ports) -> String {
+        let Ports {
+            interface,
+            address,
+            local,
+            remote,
+        } = ports;
+        let (first, len, value, mask) = (local.first, local.len, remote.value, remote.mask);
+        format!("{self} {interface} {address} {first}+{len} {value}/{mask}")
+    }
+
+    pub fn add_ports(self, batch: &mut Batch<'_>, gate: Gate, ports: &Ports) {
+        let (family, v6) = (batch.family, ports.address.is_ipv6());
+        batch.append_rule(&gate.chain(), &self.label(ports), |rule| {
+            // The cheapest tests come first: the workers of a server have a rule each here.
+            let local = PortSlice {
+                value: ports.local.first,
+                mask: ports.local.mask(),
+            };
+            for (field, slice) in [(DESTINATION_PORT, local), (SOURCE_PORT, ports.remote)] {
+                if slice.mask != 0 {
+                    rule.load(field)
+                        .mask(slice.mask)
+                        .equals(&slice.value.to_be_bytes());
+                }
+            }
+            let [_, destination, ..] = flow_fields(v6);
+            (is_of_version(rule, family, v6).load(destination)).equals(&octets(ports.address));
+            load_interface(rule).equals(&(ports.interface | UNNAMED).to_ne_bytes());
+            rule.load_key(REGISTER, &flow_fields(v6));
+            rule.is_not_in(&self.exemptions(v6));
+            match self.action {
+                Action::Silence => _ = rule.then(Verdict::Drop),
+                Action::Divert(outlet) => {
+                    divert(is_for_a_ring(rule, v6).constant(&outlet.ether_type.to_be_bytes()));
+                }
+            }
+        });
+    }
 }
 
-fn load_meta(list: &mut Batch<'_>, key: i32) {
-    const DESTINATION: u16 = 1;
-    const META_KEY: u16 = 2;
-    expression(list, "meta", |it| {
-        it.number(DESTINATION, KEY).number(META_KEY, key)
-    });
+/// How the name of a set from [`Holder::add_tap`] ends.
+pub fn tap(interface: u32) -> String {
+    format!("tap{interface}")
 }
 
-/// Returns the next free register.
-fn load(list: &mut Batch<'_>, register: i32, header: i32, offset: i32, len: i32) -> i32 {
-    const DESTINATION: u16 = 1;
-    const BASE: u16 = 2;
-    const OFFSET: u16 = 3;
-    const LEN: u16 = 4;
-    expression(list, "payload", |it| {
-        it.number(DESTINATION, register)
-            .number(BASE, header)
-            .number(OFFSET, offset)
-            .number(LEN, len)
-    });
-    register + (len + 3) / 4
+/// The remote and the local address, then the local and the remote port, each in whole registers.
+pub fn key(flow: &Flow) -> Vec<u8> {
+    let port = |port: u16| (u32::from(port) << 16).to_be_bytes().to_vec();
+    let (local, remote) = (flow.local, flow.remote);
+    [
+        octets(remote.ip()),
+        octets(local.ip()),
+        port(local.port()),
+        port(remote.port()),
+    ]
+    .concat()
 }
 
-fn mask(list: &mut Batch<'_>, register: i32, bits: u16) {
-    const SOURCE: u16 = 1;
-    const DESTINATION: u16 = 2;
-    const LEN: u16 = 3;
-    const MASK: u16 = 4;
-    const XOR: u16 = 5;
-    expression(list, "bitwise", |it| {
-        it.number(SOURCE, register)
-            .number(DESTINATION, register)
-            .number(LEN, 2);
-        value(value(it, MASK, &bits.to_be_bytes()), XOR, &[0; 2])
-    });
+fn flow_fields(v6: bool) -> [Field; 4] {
+    let (source, len) = if v6 { (8, 16) } else { (12, 4) };
+    [
+        Field(IP, source, len),
+        Field(IP, source + len, len),
+        DESTINATION_PORT,
+        SOURCE_PORT,
+    ]
 }
 
-fn compare(list: &mut Batch<'_>, operator: i32, with: &[u8]) {
-    const SOURCE: u16 = 1;
-    const OPERATOR: u16 = 2;
-    const DATA: u16 = 3;
-    expression(list, "cmp", |it| {
-        value(
-            it.number(SOURCE, KEY).number(OPERATOR, operator),
-            DATA,
-            with,
-        )
-    });
+fn flow_type(v6: bool) -> [Type; 4] {
+    let address = if v6 { TYPE_IPV6 } else { TYPE_IPV4 };
+    [address, address, TYPE_PORT, TYPE_PORT]
 }
 
-fn expression<'a>(
-    list: &mut Batch<'a>,
-    name: &str,
-    data: impl for<'b> FnOnce(&'b mut Batch<'a>) -> &'b mut Batch<'a>,
-) {
-    const NAME: u16 = 1;
-    const DATA: u16 = 2;
-    list.nested(LIST_ELEMENT, |it| it.text(NAME, name).nested(DATA, data));
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
 }
 
-fn value<'a, 'b>(batch: &'b mut Batch<'a>, kind: u16, bytes: &[u8]) -> &'b mut Batch<'a> {
-    batch.nested(kind, |data| data.bytes(DATA_VALUE, bytes))
+type Rule<'a, 'b, 'c> = &'c mut Expressions<'a, 'b>;
+
+fn is_tcp<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>) -> Rule<'a, 'b, 'c> {
+    (rule.meta(libc::NFT_META_L4PROTO)).equals(&[libc::IPPROTO_TCP as u8])
+}
+
+fn is_of_version<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>, family: Family, v6: bool) -> Rule<'a, 'b, 'c> {
+    let (protocol, ether_type) = match v6 {
+        false => (libc::NFPROTO_IPV4, libc::ETH_P_IP),
+        true => (libc::NFPROTO_IPV6, libc::ETH_P_IPV6),
+    };
+    match family {
+        Family::Inet => rule.meta(libc::NFT_META_NFPROTO).equals(&[protocol as u8]),
+        // Read from the frame, this also tells one that has a VLAN tag. The interface's type is for `nft`.
+        Family::Netdev => rule
+            .meta(libc::NFT_META_IIFTYPE)
+            .equals(&libc::ARPHRD_ETHER.to_ne_bytes())
+            .load(ETHER_TYPE)
+            .equals(&(ether_type as u16).to_be_bytes()),
+    }
+}
+
+/// Rings take only TCP for this station, and neither fragments nor extension headers.
+fn is_for_a_ring<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>, v6: bool) -> Rule<'a, 'b, 'c> {
+    const FRAGMENT_BITS: u16 = 0x3fff;
+    let protocol = Field(IP, if v6 { 6 } else { 9 }, 1);
+    rule.load(protocol).equals(&[libc::IPPROTO_TCP as u8]);
+    if !v6 {
+        (rule.load(Field(IP, 6, 2)).mask(FRAGMENT_BITS)).equals(&[0; 2]);
+    }
+    (rule.meta(libc::NFT_META_PKTTYPE)).equals(&[libc::PACKET_HOST])
+}
+
+fn load_interface<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>) -> Rule<'a, 'b, 'c> {
+    (rule.meta(libc::NFT_META_IIF)).bitwise(&(!UNNAMED).to_ne_bytes(), &UNNAMED.to_ne_bytes())
+}
+
+/// Gives the frame the EtherType that is in the register, and sends it to loopback.
+fn divert(rule: Rule<'_, '_, '_>) {
+    rule.store(ETHER_TYPE).forward_to(Diversion::LOOPBACK);
 }

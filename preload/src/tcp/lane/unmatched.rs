@@ -2,16 +2,17 @@
 //!
 //! They go to the kernel, which carries the connection or answers with a reset. Where the ring only
 //! copies frames, a flow that the kernel does carry is then exempted from silencing, so that it
-//! no longer depends on us.
+//! no longer depends on us, and excluded from the ring, so that it no longer wakes us. It stays so while
+//! another process has taken it over.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
+use warmwire_ring::ETHERNET_HEADER;
 use warmwire_stack::Flow;
 
 use super::TcpLane;
 use crate::lane::Lane;
 
-const ETHERNET_HEADER: usize = 14;
 /// Flows that wait for us to ask the kernel whether it has them. Any more wait for their next frame.
 const MOST_UNCHECKED: usize = 1024;
 /// Flows checked in one sweep.
@@ -77,9 +78,17 @@ impl Unmatched {
 
 /// Lets the kernel see the flows that it turns out to carry.
 pub(super) fn exempt_kernel_flows(lane: &TcpLane) {
-    let mut flows = std::mem::take(&mut lane.lock_for_service().unmatched.unchecked);
-    let mut seen = std::collections::HashSet::new();
-    flows.retain(|flow| seen.insert(*flow) && kernel_has(lane, flow) == Some(true));
+    let unchecked = std::mem::take(&mut lane.lock_for_service().unmatched.unchecked);
+    let unchecked: HashSet<Flow> = unchecked.into_iter().collect();
+    let (mut flows, mut missing): (Vec<Flow>, Vec<Flow>) =
+        (unchecked.into_iter()).partition(|flow| kernel_has(lane, flow) == Some(true));
+    if !missing.is_empty() && !lane.capabilities.steals {
+        // Another process may have taken a flow over since we handed it off. Strangers are not worth asking.
+        let state = lane.lock_for_service();
+        missing.retain(|flow| state.unmatched.kernels.get(flow) == Some(&Passage::Forwarded));
+        drop(state);
+        flows.extend(carried_by_a_process(lane, &missing));
+    }
     if flows.is_empty() {
         return;
     }
@@ -94,7 +103,7 @@ pub(super) fn exempt_kernel_flows(lane: &TcpLane) {
             .kernels
             .extend(flows.iter().map(|&flow| (flow, Passage::Forwarded)));
     }
-    if !lane.capabilities.steals && !flows.is_empty() && lane.host.keeper.exempt(&flows).is_ok() {
+    if !lane.capabilities.steals && !flows.is_empty() && lane.leave_to_kernel(&flows) {
         let mut state = lane.lock_for_service();
         state.drain();
         state
@@ -104,7 +113,7 @@ pub(super) fn exempt_kernel_flows(lane: &TcpLane) {
     }
 }
 
-/// Forgets the flows that the kernel is done with.
+/// Forgets the flows that neither the kernel nor another process carries any longer.
 pub(super) fn forget_ended_flows(lane: &TcpLane) {
     let mut ended: Vec<(Flow, Passage)> = {
         let mut state = lane.lock_for_service();
@@ -124,11 +133,12 @@ pub(super) fn forget_ended_flows(lane: &TcpLane) {
             .collect()
     };
     ended.retain(|(flow, _)| kernel_has(lane, flow) == Some(false));
-    let exempt = ended
-        .iter()
-        .filter(|(_, passage)| *passage == Passage::Exempt);
-    let exempt: Vec<Flow> = exempt.map(|&(flow, _)| flow).collect();
-    if ended.is_empty() || (!exempt.is_empty() && lane.host.keeper.unexempt(&exempt).is_err()) {
+    let exempt = (ended.iter()).filter(|(_, passage)| *passage == Passage::Exempt);
+    let mut exempt: Vec<Flow> = exempt.map(|&(flow, _)| flow).collect();
+    let taken_over: HashSet<Flow> = carried_by_a_process(lane, &exempt).into_iter().collect();
+    exempt.retain(|flow| !taken_over.contains(flow));
+    ended.retain(|(flow, _)| !taken_over.contains(flow));
+    if ended.is_empty() || (!exempt.is_empty() && !reclaim(lane, &exempt)) {
         return;
     }
     let mut state = lane.lock_for_service();
@@ -136,6 +146,24 @@ pub(super) fn forget_ended_flows(lane: &TcpLane) {
     state.drain();
     for (flow, _) in ended {
         state.unmatched.kernels.remove(&flow);
+    }
+}
+
+/// Ends exemptions. A SYN that comes meanwhile is passed on, since the kernel may no longer see it.
+fn reclaim(lane: &TcpLane, flows: &[Flow]) -> bool {
+    let note = |passage| {
+        let mut state = lane.lock_for_service();
+        (state.unmatched.kernels).extend(flows.iter().map(|&flow| (flow, passage)));
+    };
+    note(Passage::Forwarded);
+    let outcome = lane.reclaim(flows);
+    outcome.inspect_err(|_| note(Passage::Exempt)).is_ok()
+}
+
+fn carried_by_a_process(lane: &Lane, flows: &[Flow]) -> Vec<Flow> {
+    match flows {
+        [] => Vec::new(),
+        _ => lane.host.keeper.carried(flows).unwrap_or_default(),
     }
 }
 

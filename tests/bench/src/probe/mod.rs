@@ -58,6 +58,10 @@ pub enum Probe {
     Fork {
         connections: usize,
     },
+    IdleServer {
+        port: u16,
+        workers: usize,
+    },
     Churn {
         server: IpAddr,
     },
@@ -95,6 +99,7 @@ impl Probe {
             Self::HandOff { count } => process::hand_off(count),
             Self::TakeOver { count, in_child } => process::take_over(count, in_child),
             Self::Fork { connections } => process::fork(connections),
+            Self::IdleServer { port, workers } => process::idle_server(port, workers),
             Self::Churn { server } => churn::run(server),
             Self::Exchange { peer_namespace } => calls::exchange(&peer_namespace),
             Self::PassThrough => calls::pass_through(),

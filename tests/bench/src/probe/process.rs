@@ -89,3 +89,25 @@ pub fn take_over(count: usize, in_child: bool) {
 fn kernel_has(stream: &TcpStream) -> bool {
     rustix::net::getpeername(stream).is_ok()
 }
+
+/// Listens, and waits for clients in each of `workers` children, or else itself. Each of those prints
+/// a line once it has tried to accept.
+pub fn idle_server(port: u16, workers: usize) {
+    let listener = std::net::TcpListener::bind(("0.0.0.0", port)).expect("bind");
+    listener.set_nonblocking(true).expect("O_NONBLOCK");
+    // SAFETY: this program has no other thread.
+    if workers == 0 || (0..workers).any(|_| unsafe { libc::fork() } == 0) {
+        listener.accept().expect_err("nobody calls");
+        println!("ready");
+        let mut watched = libc::pollfd {
+            fd: listener.as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        // SAFETY: there is one entry.
+        unsafe { libc::poll(&mut watched, 1, -1) };
+    } else {
+        // SAFETY: `wait` allows a null pointer.
+        unsafe { libc::wait(null_mut()) };
+    }
+}

@@ -79,7 +79,13 @@ pub fn sharing(plan: &Plan) -> Vec<Figure> {
     ]
 }
 
-fn alone(plan: &Plan, backend: Backend, near: &Host, far: &Host, address: Ipv4Addr) -> [f64; 1] {
+pub(super) fn alone(
+    plan: &Plan,
+    backend: Backend,
+    near: &Host,
+    far: &Host,
+    address: Ipv4Addr,
+) -> [f64; 1] {
     let _server = serve(plan, backend, far, PORT);
     let rate = rate(Process::spawn(&mut client(
         plan,

@@ -4,6 +4,7 @@ mod bulk;
 mod endurance;
 mod instructions;
 mod latency;
+mod neighbours;
 mod overhead;
 mod scale;
 mod servers;
@@ -47,6 +48,7 @@ pub static ROWS: &[Row] = &[
     row("iperf3", "One stream", bulk::one_stream),
     row("loss", "One stream through a router that drops 0.1% and 1%", bulk::loss),
     row("sharing", "A tbf bottleneck, shared with a kernel flow", bulk::sharing),
+    row("neighbours", "A plain stream of small frames beside 1 and 30 idle preloaded processes", neighbours::bulk_rate),
     row("idle-connections", "15,000 connections, 50 of them busy", scale::idle_connections),
     row("epoll", "epoll_wait with 10 and 10,000 idle sockets", scale::epoll),
     row("routes", "Connects with one route and with 10,000", scale::routes),

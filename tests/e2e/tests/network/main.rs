@@ -8,6 +8,7 @@ mod errors;
 mod faults;
 mod firewall;
 mod interfaces;
+mod neighbours;
 mod rig;
 mod routes;
 mod sharing;

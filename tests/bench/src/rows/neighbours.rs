@@ -1,0 +1,62 @@
+//! What idle preloaded processes cost a program that has nothing to do with them.
+
+use warmwire_harness::{Backend, Host, Process, SERVER_V4};
+
+use super::bulk;
+use crate::figure::Figure;
+use crate::figure::Target::AtLeast;
+use crate::plan::{Core, PORT, Plan, pair};
+
+#[derive(Clone, Copy)]
+enum Company {
+    /// So many servers, each with its own keeper.
+    Unrelated(u16),
+    /// One server with so many forked workers.
+    Workers(u16),
+}
+
+pub fn bulk_rate(plan: &Plan) -> Vec<Figure> {
+    use Company::{Unrelated, Workers};
+    let companies = [Unrelated(0), Unrelated(1), Unrelated(30), Workers(30)];
+    let [[alone], [one], [thirty], [workers]] = plan.alternate(companies, |company| {
+        let net = pair(plan.backend());
+        for host in [&net.client, &net.server] {
+            host.sh("ip link set eth0 gso_max_segs 1; ethtool -K eth0 tso off gso off gro off");
+        }
+        let _idle = gather(plan, &net.server, company);
+        bulk::alone(plan, Backend::Kernel, &net.client, &net.server, SERVER_V4)
+    });
+    let figure = |company: &str, rate: &[f64], least| {
+        let name = format!("plain iperf3 in 1,500-byte frames beside {company}");
+        Figure::new(plan.name(&name), "Gbit/s", rate)
+            .beside("alone", &alone)
+            .target(AtLeast(least))
+    };
+    vec![
+        figure("1 idle process", &one, 0.85),
+        figure("30 idle processes", &thirty, 0.75),
+        figure("30 idle workers", &workers, 0.75),
+    ]
+}
+
+/// Returns once each process waits for clients on a ring.
+fn gather(plan: &Plan, host: &Host, company: Company) -> Vec<Process> {
+    let (servers, workers) = match company {
+        Company::Unrelated(servers) => (servers, 0),
+        Company::Workers(workers) => (1, workers),
+    };
+    let start = |n| {
+        let words = format!("idle-server {} {workers}", PORT + 1000 + n);
+        let mut server = Process::spawn(&mut plan.probe(host, plan.backend(), Core::Both, &words));
+        server.wait_until("all are ready", |it| {
+            it.stdout().lines().count() == workers.max(1).into()
+        });
+        server
+    };
+    let all: Vec<_> = (0..servers).map(start).collect();
+    if plan.backend() == Backend::Packet {
+        let rings = host.sh("ss -H0n").lines().count();
+        assert_eq!(rings, usize::from(servers + workers), "not all have a ring");
+    }
+    all
+}
