@@ -71,7 +71,7 @@ impl Lane {
         if self.host.keeper.exempt(flows).is_err() {
             return false;
         }
-        let is_left = self.exclude(flows) || !self.steering.lock().diverts();
+        let is_left = self.exclude(flows) || !self.is_diverted;
         if !is_left {
             let _ = self.host.keeper.unexempt(flows);
         }

@@ -42,6 +42,8 @@ pub struct Lane {
     pub host: &'static Host,
     /// Its ring is on `verbs`, and the keeper adds the rules that this process lacks the privilege for.
     pub delegates_rules: bool,
+    /// Its ring is on `packet`, but the firewall brings it its frames, and the kernel does not see them.
+    is_diverted: bool,
     /// A protocol needs the service thread on every tick, so that thread must not go to sleep.
     pub needs_ticks: AtomicBool,
     pub waits: WaitCounts,
@@ -62,6 +64,7 @@ impl Lane {
         host.has_used_verbs.fetch_or(delegates_rules, Relaxed);
         Lane {
             delegates_rules,
+            is_diverted: opened.steering.diverts(),
             index,
             interface,
             capabilities: opened.ring.capabilities(),
@@ -74,6 +77,11 @@ impl Lane {
             steering: Mutex::new(opened.steering),
             state: Biased::new(State::new(opened.ring, index), host.has_heavy_fence),
         }
+    }
+
+    /// Whether a rule in the ring keeps its frames from the kernel, even with no silencing.
+    pub fn hides_frames(&self) -> bool {
+        self.capabilities.steals || self.is_diverted
     }
 
     /// Whether it takes no more sockets.

@@ -55,7 +55,7 @@ impl TcpLane {
         let hold = self.host.keeper.hold(socket)?;
         let is_silenced = false;
         installed.0.insert(flow, FlowRule { hold, is_silenced });
-        (self.lock_for_service().arrivals).expect(flow, is_covered || self.capabilities.steals);
+        (self.lock_for_service().arrivals).expect(flow, is_covered || self.hides_frames());
         let steered = self.steer_only(&flow_rule(&flow));
         steered.inspect_err(|_| remove(self, &mut installed, &[flow]))
     }
@@ -168,7 +168,7 @@ impl Drop for Lift<'_> {
             }
         }
         if self.was_exempt {
-            let _ = lane.host.keeper.unexempt(&flows);
+            let _ = lane.reclaim(&flows);
         }
     }
 }

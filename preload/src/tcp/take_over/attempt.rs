@@ -215,7 +215,7 @@ fn check(tcp: &Tcp, candidate: &Candidate) -> Result<(), Setback> {
 /// The kernel now gets the flow's frames only when someone polls the lane.
 fn attend(lane: &TcpLane, flow: &Flow) {
     let deadline = sys::now() + ATTENDED;
-    while lane.capabilities.steals && !lane.has_seen(flow) && sys::now() < deadline {
+    while lane.hides_frames() && !lane.has_seen(flow) && sys::now() < deadline {
         rustix::thread::sched_yield();
     }
 }
