@@ -213,10 +213,9 @@ impl State {
     /// flow. The kernel would reset any other, which belongs to a connection of the sibling's.
     #[cold]
     pub(super) fn relay(&self, flow: &Flow, frame: &[u8], is_opening: bool) {
-        const ETHERNET_HEADER: usize = 14;
         let (host, interface) = (self.lane.host, self.lane.interface.index);
         if is_opening || (host.diag.lock().has_connection(flow, interface)).is_ok_and(|has| has) {
-            let packet = frame.get(ETHERNET_HEADER..).unwrap_or_default();
+            let packet = frame.get(warmwire_ring::ETHERNET_HEADER..).unwrap_or_default();
             let _ = host.keeper.forward(interface, packet);
         }
     }
