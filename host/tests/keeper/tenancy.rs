@@ -1,5 +1,6 @@
 //! The sessions of unrelated keepers share one table, and keep out of each other's way.
 
+use std::collections::BTreeSet;
 use std::io::{IoSlice, Read};
 use std::mem::MaybeUninit;
 use std::net::TcpListener;
@@ -9,8 +10,10 @@ use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use warmwire_harness::{Pair, wait_until};
-use warmwire_host::keeper::{Door, Session};
-use warmwire_ring::PortRange;
+use warmwire_host::keeper::{Door, Outlet, Session};
+use warmwire_ring::{
+    Backend, Diversion, Opened, PortRange, RingConfig, Rule, SteerError, Steering, open_or_divert,
+};
 
 use crate::rig::*;
 
@@ -156,5 +159,68 @@ fn thousands_of_flows_leave_with_their_session() {
         busy.leave();
         assert_eq!(other.carried(&flows).unwrap(), []);
         assert_tenant(net, 82, || Answer::Nothing);
+    });
+}
+
+/// A diverted ring, whose rules the test sets through the session.
+fn diverted_ring(session: &Session) -> (Outlet, Opened) {
+    struct NoRules;
+    impl Steering for NoRules {
+        fn add(&mut self, _: &[Rule]) -> Result<(), SteerError> {
+            Ok(())
+        }
+        fn remove(&mut self, _: &[Rule]) {}
+    }
+    let outlet = session.open_outlet(eth0().index).unwrap().unwrap();
+    let diversion = || {
+        Some(Diversion {
+            ether_type: outlet.ether_type(),
+            steering: Box::new(NoRules),
+        })
+    };
+    let config = RingConfig {
+        backend: Some(Backend::Packet),
+        ..Default::default()
+    };
+    (outlet, open_or_divert(&eth0(), config, &diversion).unwrap())
+}
+
+#[test]
+fn diverted_rings_whose_ports_overlap_each_get_the_frame_and_a_flow_goes_to_one() {
+    on_client(|net| {
+        let sessions = [(); 4].map(|()| tenant(80));
+        for bound in &sessions[..2] {
+            assert_eq!(bound.open_outlet(eth0().index).unwrap(), None);
+        }
+        let [(old, mut old_ring), (new, mut new_ring)] =
+            [2, 3].map(|n| diverted_ring(&sessions[n]));
+        let port = [ports_rule(FAMILIES[0].0, PortRange::single(80))];
+        sessions[2].divert(old, &port).unwrap();
+        sessions[3].divert(new, &port).unwrap();
+        let from = |port| flow(FAMILIES[0], 80, port);
+        sessions[2].divert(old, &[flow_rule(from(7001))]).unwrap();
+        sessions[2].exclude(old, &[from(7002)]).unwrap();
+        for port in 7000..7004 {
+            assert_answer(net, from(port), Answer::Nothing);
+        }
+        for (opened, wanted) in [
+            (&mut old_ring, [7000, 7001, 7003]),
+            (&mut new_ring, [7000, 7002, 7003]),
+        ] {
+            let mut seen = BTreeSet::new();
+            wait_until("the last SYN has come", || {
+                while let Some(received) = opened.ring.receive() {
+                    assert_eq!(received.frame[12..14], [8, 0]);
+                    seen.insert(u16::from_be_bytes([received.frame[34], received.frame[35]]));
+                }
+                seen.contains(&7003)
+            });
+            assert_eq!(seen, wanted.into());
+        }
+        net.client
+            .sh("saved=$(nft list ruleset); printf 'flush ruleset\\n%s\\n' \"$saved\" | nft -f -");
+        sessions[2].close_outlet(old);
+        sessions[3].close_outlet(new);
+        assert!(!tables(&net.client).contains("netdev"));
     });
 }

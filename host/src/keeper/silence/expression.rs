@@ -167,6 +167,13 @@ impl<'a> Expressions<'a, '_> {
             .add("fwd", |it| it.number(DEVICE, REGISTER))
     }
 
+    /// Sends a copy of the frame on an interface.
+    pub fn copy_to(&mut self, interface: u32) -> &mut Self {
+        const DEVICE: u16 = 2;
+        self.constant(&interface.to_ne_bytes())
+            .add("dup", |it| it.number(DEVICE, REGISTER))
+    }
+
     fn add(
         &mut self,
         name: &str,

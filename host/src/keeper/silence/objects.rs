@@ -42,6 +42,13 @@ impl Type {
     }
 }
 
+/// Where in its chain a rule goes.
+#[repr(i32)]
+pub enum Place {
+    First = 0,
+    Last = NLM_F_APPEND,
+}
+
 pub enum Data<'a> {
     None,
     Value(&'a [u8]),
@@ -96,21 +103,17 @@ impl<'a> Batch<'a> {
         comment: &str,
         body: impl FnOnce(&mut Expressions<'a, '_>),
     ) {
-        self.rule(NLM_F_APPEND, chain, comment, body);
+        self.add_rule(Place::Last, chain, comment, body);
     }
 
-    pub fn prepend_rule(&mut self, chain: &str, body: impl FnOnce(&mut Expressions<'a, '_>)) {
-        self.rule(0, chain, "", body);
-    }
-
-    fn rule(
+    pub fn add_rule(
         &mut self,
-        flags: i32,
+        place: Place,
         chain: &str,
         comment: &str,
         body: impl FnOnce(&mut Expressions<'a, '_>),
     ) {
-        self.message(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | flags, |rule| {
+        self.message(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | place as i32, |rule| {
             rule.text(RULE_CHAIN, chain);
             rule.user_data(RULE_USERDATA, COMMENT, comment.as_bytes());
             rule.nested(RULE_EXPRESSIONS, |list| {

@@ -1,8 +1,9 @@
 //! The layout of the shared tables.
 //!
-//! Another program's segment costs three look-ups, however many sessions there are: its flow, and its
-//! destination port in two [gates](Gate). Only the segments for a gate's ports go on to its chain,
-//! which has a rule for each [`Item::Ports`] there.
+//! Another program's segment costs one look-up in a bitmap of the ports that have been used. On such a
+//! port it costs three more, however many sessions there are: its flow, and its port in two maps of
+//! [gates](Gate). Only the segments for a gate's ports go on to its chain, which has a rule for each
+//! [`Ports`] there.
 //!
 //! A rule or element has its [holder](Holder) as its comment, and a set has it in its name.
 //! Everything must print in a form that `nft` can read again.
@@ -20,14 +21,18 @@ use warmwire_stack::Flow;
 use super::batch::{Batch, Family};
 use super::expression::{Expressions, Field, REGISTER, Verdict};
 use super::item::Action;
-use super::objects::{Data, Type};
+use super::objects::{Data, Place, Type};
 
-/// The chain that the hooks lead to. In the `inet` table it is on the prerouting hook itself.
+/// The `inet` table's chain on the prerouting hook.
 const MAIN: &str = "segments";
 /// The chain for the segments of a silenced flow.
 const FLOW: &str = "carried";
 /// The chain on the input hook, which is there once a session has used a bridge.
 pub const LATE: &str = "bridged";
+/// The runs of ports that any session has had an item in. Nothing leaves it, since nobody knows alone
+/// that a run is unused.
+const USED: &str = "used";
+const USED_RUN: u16 = 64;
 /// Before defragmentation (-400), connection tracking and any usual firewall.
 const PRIORITY: i32 = -450;
 /// Set in an interface's index, so that `nft` prints a number. A name would fail to load where the
@@ -105,6 +110,7 @@ impl Gate {
 
     pub fn add(self, batch: &mut Batch<'_>) {
         let (chain, key) = (self.chain(), self.first.to_be_bytes());
+        mark_used(batch, self.first, self.len);
         batch.add_chain(&chain);
         let jump = Data::Verdict(Verdict::Jump(&chain));
         batch.add_element(&Self::map(self.len), &key, jump, "");
@@ -130,12 +136,39 @@ pub struct Ports {
     pub remote: PortSlice,
 }
 
+impl Ports {
+    /// Reads a [label](Holder::label).
+    pub fn of_label(label: &str) -> Option<Ports> {
+        let [_holder, interface, address, first, len, value, mask] =
+            Vec::from_iter(label.split([' ', '+', '/']))
+                .try_into()
+                .ok()?;
+        Some(Ports {
+            interface: interface.parse().ok()?,
+            address: address.parse().ok()?,
+            local: PortRange {
+                first: first.parse().ok()?,
+                len: len.parse().ok()?,
+            },
+            remote: PortSlice {
+                value: value.parse().ok()?,
+                mask: mask.parse().ok()?,
+            },
+        })
+    }
+
+    /// Whether some segment matches both.
+    pub fn overlaps(&self, other: &Ports) -> bool {
+        (self.interface, self.address) == (other.interface, other.address)
+            && (self.local.first ^ other.local.first) & self.local.mask() & other.local.mask() == 0
+            && (self.remote.value ^ other.remote.value) & self.remote.mask & other.remote.mask == 0
+    }
+}
+
 /// Fills a new table with what all sessions share.
 pub fn add_common(batch: &mut Batch<'_>) {
     let diverts = batch.family == Family::Netdev;
-    if diverts {
-        batch.add_chain(MAIN);
-    } else {
+    if !diverts {
         batch.add_base_chain(MAIN, libc::NF_INET_PRE_ROUTING, PRIORITY, None);
         batch.add_chain(FLOW);
         batch.append_rule(FLOW, "", |rule| {
@@ -161,11 +194,29 @@ pub fn add_common(batch: &mut Batch<'_>) {
     for len in Gate::LENS {
         batch.add_set(&Gate::map(len), TYPE_PORT, Some(Type::VERDICT));
     }
-    add_look_ups(batch, MAIN);
+    batch.add_set(USED, TYPE_PORT, None);
+    if !diverts {
+        add_look_ups(batch, MAIN);
+    }
+}
+
+fn mark_used(batch: &mut Batch<'_>, first: u16, len: u16) {
+    for port in (first..=first + (len - 1)).step_by(USED_RUN.into()) {
+        batch.add_element(
+            USED,
+            &(port & !(USED_RUN - 1)).to_be_bytes(),
+            Data::None,
+            "",
+        );
+    }
 }
 
 fn add_look_ups(batch: &mut Batch<'_>, chain: &str) {
     let family = batch.family;
+    batch.append_rule(chain, "", |rule| {
+        rule.load(DESTINATION_PORT).mask(!(USED_RUN - 1));
+        rule.is_not_in(USED).then(Verdict::Accept);
+    });
     for v6 in [false, true] {
         batch.append_rule(chain, "", |rule| match family {
             Family::Inet => {
@@ -197,7 +248,7 @@ pub fn add_late_hook(batch: &mut Batch<'_>) {
         (rule.meta(META_IIFKIND).differs_from(BRIDGE)).then(Verdict::Accept);
     });
     add_look_ups(batch, LATE);
-    batch.prepend_rule(MAIN, |rule| {
+    batch.add_rule(Place::First, MAIN, "", |rule| {
         rule.meta(META_IIFKIND).equals(BRIDGE).then(Verdict::Accept);
     });
 }
@@ -211,9 +262,7 @@ pub fn ingress_chain(interface: u32, name: &[u8]) -> String {
 pub fn add_ingress_hook(batch: &mut Batch<'_>, interface: u32, name: &[u8]) {
     let chain = ingress_chain(interface, name);
     batch.add_base_chain(&chain, libc::NF_NETDEV_INGRESS, PRIORITY, Some(name));
-    batch.append_rule(&chain, "", |rule| {
-        rule.then(Verdict::Jump(MAIN));
-    });
+    add_look_ups(batch, &chain);
 }
 
 /// The set of all sessions' flows.
@@ -250,6 +299,7 @@ impl Holder<'_> {
     }
 
     pub fn add_flow(self, batch: &mut Batch<'_>, flow: &Flow) {
+        mark_used(batch, flow.local.port(), 1);
         let ether_type;
         let data = match self.action {
             Action::Silence => Data::None,
@@ -278,9 +328,11 @@ impl Holder<'_> {
         format!("{self} {interface} {address} {first}+{len} {value}/{mask}")
     }
 
-    pub fn add_ports(self, batch: &mut Batch<'_>, gate: Gate, ports: &Ports) {
+    /// Where another ring's rule takes some of the same frames, this one comes first and takes copies.
+    pub fn add_ports(self, batch: &mut Batch<'_>, gate: Gate, ports: &Ports, copies: bool) {
         let (family, v6) = (batch.family, ports.address.is_ipv6());
-        batch.append_rule(&gate.chain(), &self.label(ports), |rule| {
+        let place = if copies { Place::First } else { Place::Last };
+        batch.add_rule(place, &gate.chain(), &self.label(ports), |rule| {
             // The cheapest tests come first: the workers of a server have a rule each here.
             let local = PortSlice {
                 value: ports.local.first,
@@ -301,7 +353,13 @@ impl Holder<'_> {
             match self.action {
                 Action::Silence => _ = rule.then(Verdict::Drop),
                 Action::Divert(outlet) => {
-                    divert(is_for_a_ring(rule, v6).constant(&outlet.ether_type.to_be_bytes()));
+                    is_for_a_ring(rule, v6).constant(&outlet.ether_type.to_be_bytes());
+                    if copies {
+                        rule.store(ETHER_TYPE).copy_to(Diversion::LOOPBACK);
+                        rule.constant(&ether_type(v6)).store(ETHER_TYPE);
+                    } else {
+                        divert(rule);
+                    }
                 }
             }
         });
@@ -355,9 +413,10 @@ fn is_tcp<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>) -> Rule<'a, 'b, 'c> {
 }
 
 fn is_of_version<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>, family: Family, v6: bool) -> Rule<'a, 'b, 'c> {
-    let (protocol, ether_type) = match v6 {
-        false => (libc::NFPROTO_IPV4, libc::ETH_P_IP),
-        true => (libc::NFPROTO_IPV6, libc::ETH_P_IPV6),
+    let protocol = if v6 {
+        libc::NFPROTO_IPV6
+    } else {
+        libc::NFPROTO_IPV4
     };
     match family {
         Family::Inet => rule.meta(libc::NFT_META_NFPROTO).equals(&[protocol as u8]),
@@ -366,8 +425,12 @@ fn is_of_version<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>, family: Family, v6: bool) -
             .meta(libc::NFT_META_IIFTYPE)
             .equals(&libc::ARPHRD_ETHER.to_ne_bytes())
             .load(ETHER_TYPE)
-            .equals(&(ether_type as u16).to_be_bytes()),
+            .equals(&ether_type(v6)),
     }
+}
+
+fn ether_type(v6: bool) -> [u8; 2] {
+    (if v6 { libc::ETH_P_IPV6 } else { libc::ETH_P_IP } as u16).to_be_bytes()
 }
 
 /// Rings take only TCP for this station, and neither fragments nor extension headers.

@@ -3,6 +3,7 @@
 //! The tables themselves are the only shared state. Whoever changes them takes a lock, and reads
 //! what is there first: a transaction that fails would wait for RCU, and hold up everyone.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::BorrowedFd;
 use std::thread::sleep;
@@ -75,7 +76,7 @@ impl<'a> Locked<'a> {
     /// The items must differ from each other. After a failure, some may be there.
     pub fn insert(&mut self, holder: Holder<'_>, items: &[Item]) -> Result<()> {
         let family = holder.action.family();
-        let (mut batch, mut gates) = (self.batch(family), BTreeSet::new());
+        let (mut batch, mut gates) = (self.batch(family), BTreeMap::new());
         for item in items {
             match *item {
                 Item::Ports {
@@ -84,22 +85,21 @@ impl<'a> Locked<'a> {
                     local,
                     remote,
                 } => {
+                    let ports = Ports {
+                        interface,
+                        address,
+                        local,
+                        remote,
+                    };
                     for gate in Gate::all_for(local) {
-                        if gates.insert(gate)
-                            && !self.reader.has_chain(family, self.name, &gate.chain())?
-                        {
-                            gate.add(&mut batch);
-                        }
-                        holder.add_ports(
-                            &mut batch,
-                            gate,
-                            &Ports {
-                                interface,
-                                address,
-                                local,
-                                remote,
-                            },
-                        );
+                        let others = match gates.entry(gate) {
+                            Entry::Occupied(known) => known.into_mut(),
+                            Entry::Vacant(new) => {
+                                new.insert(self.open_gate(&mut batch, holder, gate)?)
+                            }
+                        };
+                        let copies = others.iter().any(|it| it.overlaps(&ports));
+                        holder.add_ports(&mut batch, gate, &ports, copies);
                         self.make_room(&mut batch)?;
                     }
                 }
@@ -118,6 +118,26 @@ impl<'a> Locked<'a> {
             self.make_room(&mut batch)?;
         }
         self.commit(batch)
+    }
+
+    /// Adds the gate if it is missing. Gives the ports there that other rings take from the kernel.
+    fn open_gate(
+        &mut self,
+        batch: &mut Batch<'_>,
+        holder: Holder<'_>,
+        gate: Gate,
+    ) -> Result<Vec<Ports>> {
+        let (family, chain, own) = (batch.family, gate.chain(), holder.to_string());
+        let mut rules = Vec::new();
+        if !self.reader.has_chain(family, self.name, &chain)? {
+            gate.add(batch);
+        } else if family == Family::Netdev {
+            rules = self.reader.rules(family, self.name, Some(&chain))?;
+        }
+        let others = rules.iter().filter(|it| !it.comment.starts_with(&own));
+        Ok(others
+            .filter_map(|it| Ports::of_label(&it.comment))
+            .collect())
     }
 
     /// The items must differ from each other, and need not be there.

@@ -22,12 +22,10 @@ fn crowd(net: &Pair) -> Vec<Puppet<'_>> {
     (0..CROWD).map(start).collect()
 }
 
-/// The netfilter hooks, the rules that every segment meets, and the packet sockets on `eth0`.
+/// The netfilter hooks, the look-ups in their chains, and the packet sockets on `eth0`.
 fn in_the_way(host: &Host) -> [usize; 3] {
     let ruleset = host.sh("nft list ruleset");
-    let common = ruleset
-        .split("chain ")
-        .filter(|it| it.starts_with("segments"));
+    let common = ruleset.split("chain ").filter(|it| it.contains(" hook "));
     let rules = common.map(|it| it.split("\n\t}").next().unwrap().matches("dport").count());
     let sockets = host.sh("ss -H0n");
     [
@@ -42,11 +40,11 @@ fn more_processes_put_no_more_in_a_packets_way() {
     let net = Packet.pair();
     let mut far = Puppet::serving(&net.server, Kernel);
     let mut all = crowd(&net);
-    assert_eq!(in_the_way(&net.client), [2, 8, 2]);
+    assert_eq!(in_the_way(&net.client), [2, 10, 2]);
     all.extend((0..5).map(|_| Puppet::start(&net.client, Packet)));
     all[9].must("fork");
     all[9].calls(V4);
-    assert_eq!(in_the_way(&net.client), [2, 8, 2]);
+    assert_eq!(in_the_way(&net.client), [2, 10, 2]);
 
     // Only their own frames take the way through loopback.
     let mut plain = Puppet::start(&net.client, Kernel);
