@@ -34,7 +34,8 @@ pub use delegation::{DeviceRule, RuleInstaller};
 pub use error::{OpenError, RingFailure, SteerError};
 pub use frame::ETHERNET_HEADER;
 pub use open::{
-    Backend, Interface, Opened, RingConfig, RingSize, open, open_or_divert, open_without_waiting, survey_xdp,
+    Backend, Interface, Opened, RingConfig, RingSize, open, open_or_divert, open_without_waiting,
+    survey_xdp,
 };
 pub use packet::{Diversion, PACKET_BUFFER_BYTES};
 pub use ring::{Capabilities, Counters, Outgoing, Received, Ring, RingDescriptors};

@@ -86,7 +86,10 @@ pub fn open(interface: &Interface, config: RingConfig) -> Result<Opened, OpenErr
 }
 
 /// Like [`open`], but does not wait for a carrier. What is sent until there is one is lost.
-pub fn open_without_waiting(interface: &Interface, config: RingConfig) -> Result<Opened, OpenError> {
+pub fn open_without_waiting(
+    interface: &Interface,
+    config: RingConfig,
+) -> Result<Opened, OpenError> {
     open_or_divert(interface, config, false, &|| None)
 }
 

@@ -182,7 +182,10 @@ fn diverted_ring(session: &Session) -> (Outlet, Opened) {
         backend: Some(Backend::Packet),
         ..Default::default()
     };
-    (outlet, open_or_divert(&eth0(), config, &diversion).unwrap())
+    (
+        outlet,
+        open_or_divert(&eth0(), config, false, &diversion).unwrap(),
+    )
 }
 
 #[test]

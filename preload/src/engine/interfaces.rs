@@ -117,7 +117,8 @@ impl Engine {
             ..RingConfig::default()
         };
         let divert = || self.host.diversion(interface.index);
-        let open = |config| warmwire_ring::open_or_divert(interface, config, how.awaits_carrier, &divert);
+        let open =
+            |config| warmwire_ring::open_or_divert(interface, config, how.awaits_carrier, &divert);
         if may_open_rings() {
             match open(config(settings().backend, None)) {
                 Err(why) if how.may_be_taken && insists_on_verbs() => {

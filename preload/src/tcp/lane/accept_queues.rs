@@ -215,7 +215,9 @@ impl State {
     pub(super) fn relay(&self, flow: &Flow, frame: &[u8], is_opening: bool) {
         let (host, interface) = (self.lane.host, self.lane.interface.index);
         if is_opening || (host.diag.lock().has_connection(flow, interface)).is_ok_and(|has| has) {
-            let packet = frame.get(warmwire_ring::ETHERNET_HEADER..).unwrap_or_default();
+            let packet = frame
+                .get(warmwire_ring::ETHERNET_HEADER..)
+                .unwrap_or_default();
             let _ = host.keeper.forward(interface, packet);
         }
     }

@@ -49,7 +49,7 @@ fn gather(plan: &Plan, host: &Host, company: Company) -> Vec<Process> {
         let words = format!("idle-server {} {workers}", PORT + 1000 + n);
         let mut server = Process::spawn(&mut plan.probe(host, plan.backend(), Core::Both, &words));
         server.wait_until("all are ready", |it| {
-            it.stdout().lines().count() == workers.max(1).into()
+            it.stdout().lines().count() == usize::from(workers.max(1))
         });
         server
     };
