@@ -7,6 +7,7 @@ pub mod icmp;
 pub mod keeper;
 pub mod network;
 pub mod platform;
+mod reject;
 pub mod rules;
 pub mod seccomp;
 pub mod settings;

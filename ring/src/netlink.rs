@@ -259,6 +259,14 @@ impl Subscription {
     }
 }
 
+/// For a socket that another process has subscribed.
+impl From<Descriptor> for Subscription {
+    fn from(socket: Descriptor) -> Subscription {
+        let buffer = Vec::with_capacity(DATAGRAM_LEN);
+        Subscription { socket, buffer }
+    }
+}
+
 impl AsFd for Subscription {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()

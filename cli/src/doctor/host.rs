@@ -122,11 +122,20 @@ fn locked_memory(held: CapabilitySet, matters: bool) -> Finding {
 
 fn firewall(network: &Network, settings: &Settings) -> Finding {
     let finding = |level, text: &str| Finding::new(level, "firewall", text);
-    match network.filtered(false).or(network.filtered(true)) {
+    let barrier = (network.firewall_barrier(false)).or(network.firewall_barrier(true));
+    match barrier
+        .or(network.filtered(false))
+        .or(network.filtered(true))
+    {
         Some(rule) if settings.bypass_firewall => {
             finding(Warning, &format!("offloaded traffic skips it: {rule}"))
                 .cure("unset WARMWIRE_BYPASS_FIREWALL")
         }
+        Some(rule) if barrier.is_none() => finding(
+            Note,
+            &format!("each connection is offloaded if the rules accept it as it is; {rule}"),
+        )
+        .cure("warmwire stat names the chain that keeps one on the kernel"),
         Some(rule) => finding(Problem, &format!("sockets stay on the kernel: {rule}"))
             .cure("if offloaded traffic may skip the firewall, export WARMWIRE_BYPASS_FIREWALL=1"),
         None if network.has_read_firewall() => finding(Fine, "nothing filters or translates TCP"),

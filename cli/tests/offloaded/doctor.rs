@@ -89,6 +89,9 @@ fn each_obstacle_is_a_problem_with_a_cure() {
     net.client.sh("nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; policy drop; }'");
     expect_problem(&[], "firewall");
     diagnose(&mut doctor(&net.client, &["WARMWIRE_BYPASS_FIREWALL=1"]), 0);
+    net.client
+        .sh("nft add rule inet wall in ct state established accept");
+    diagnose(&mut doctor(&net.client, &[]), 0);
 }
 
 #[test]

@@ -14,6 +14,7 @@ use warmwire_stack::{Flow, Snapshot};
 
 use super::silence::{Action, Item, Names, Outlet};
 use crate::handoff::Placement;
+use crate::network::conntrack;
 use crate::takeover;
 
 /// The one message that the door takes. With it come the far ends of a session's two lines.
@@ -78,6 +79,10 @@ pub enum Request<'a> {
     /// Comes with a socket that was to be outlived.
     LetGo,
     Firewall,
+    /// With the version that the session has.
+    Rules(Option<u64>),
+    FirewallNews,
+    Track(Flow, conntrack::Order),
     /// With their interface.
     Addresses(Cow<'a, [IpAddr]>, u32),
     /// Comes with a verbs device's command descriptor.

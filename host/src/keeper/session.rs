@@ -21,7 +21,8 @@ use super::silence::{Action, Item, Outlet, Silencer};
 use crate::forward::Forwarder;
 use crate::handoff::{self, Placement, RestoreError, Step};
 use crate::icmp;
-use crate::network::Filtering;
+use crate::network::netlink::Subscription;
+use crate::network::{Filtering, Rejection, Ruleset, Tracked, conntrack};
 use crate::takeover::Mode;
 
 /// A process's line to the keeper. All that it made ends with it. A forked child must leak it.
@@ -302,6 +303,45 @@ impl Session {
     /// What the firewall would do to IPv4 and to IPv6, as the keeper reads it now.
     pub fn firewall(&self) -> io::Result<[Option<Filtering>; 2]> {
         Ok(self.main.call(&Request::Firewall, &[])?.0)
+    }
+
+    /// The firewall's rules and their version, unless that is `known`.
+    pub(crate) fn rules_since(&self, known: Option<u64>) -> io::Result<Option<(u64, Ruleset)>> {
+        Ok(self.main.call(&Request::Rules(known), &[])?.0)
+    }
+
+    /// A socket that tells when the nftables ruleset changes.
+    pub(crate) fn firewall_news(&self) -> io::Result<Subscription> {
+        let ((), mut sockets) = self.main.call(&Request::FirewallNews, &[])?;
+        Ok(Descriptor::keep(sockets.pop().ok_or(Errno::PROTO)?)?.into())
+    }
+
+    pub(crate) fn track(
+        &self,
+        flow: &Flow,
+        order: conntrack::Order,
+    ) -> io::Result<Option<Tracked>> {
+        Ok(self.main.call(&Request::Track(*flow, order), &[])?.0)
+    }
+
+    /// Answers an IP packet of `flow`, which arrived on `interface`, as a rule that rejects it would.
+    pub fn reject(
+        &self,
+        flow: &Flow,
+        interface: u32,
+        ip_packet: &[u8],
+        rejection: Rejection,
+    ) -> io::Result<()> {
+        let raw = self
+            .forwarder
+            .socket(flow.local.is_ipv6())
+            .ok_or(Errno::PERM)?;
+        Ok(crate::reject::send(
+            raw,
+            (flow, interface),
+            ip_packet,
+            rejection,
+        )?)
     }
 
     /// A new list of connections whose peers are reset if the session ends without

@@ -68,6 +68,8 @@ pub struct Device {
     /// Tentative ones too.
     pub addresses: Vec<Address>,
     pub ipv6: Ipv6Settings,
+    /// Its frames pass other devices too.
+    pub is_stacked: bool,
     /// `IFF_*`. Routes follow the carrier only when `IFF_RUNNING` does, which is after `up`.
     flags: u32,
 }
@@ -107,7 +109,10 @@ impl Device {
             unsuitable: objection(hardware, attributes)
                 .or(has(libc::IFF_NOARP).then_some(Unsuitable::NoArp)),
         };
+        let info = attributes.get(libc::IFLA_LINKINFO).unwrap_or_default();
+        let kind = info.get(libc::IFLA_INFO_KIND).map(Value::name);
         Some(Device {
+            is_stacked: kind.is_some_and(|kind| kind != b"veth"),
             link,
             addresses: Vec::new(),
             ipv6,

@@ -18,8 +18,10 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 use warmwire_ring::descriptor::Descriptor;
 pub(crate) use warmwire_ring::netlink;
 
-pub use firewall::Filtering;
-pub(crate) use firewall::Firewall;
+use crate::keeper::Session;
+pub use firewall::conntrack::Tracked;
+pub use firewall::{Filtering, Judgement, Packets, Rejection};
+pub(crate) use firewall::{Firewall, Ruleset, conntrack};
 pub use link::{Link, Unsuitable};
 pub use neighbour::Neighbour;
 use neighbour::Neighbours;
@@ -46,8 +48,8 @@ const GROUPS: [u32; 12] = [
 
 /// How often we look at what sends no notifications, and repeat a read that failed.
 const TICK: Timespec = Timespec {
-    tv_sec: 1,
-    tv_nsec: 0,
+    tv_sec: 0,
+    tv_nsec: 500_000_000,
 };
 
 /// What a [`Network::refresh`] found.
@@ -90,7 +92,7 @@ impl Network {
     }
 
     /// Like [`open`](Self::open), for a forked child. Where it lacks the privilege to read the
-    /// firewall, it takes over `parent`'s verdict. It uses none of `parent`'s descriptors.
+    /// firewall, it takes over `parent`'s copy. It uses none of `parent`'s descriptors.
     pub fn open_after(parent: &Network) -> io::Result<Network> {
         Network::open_with(Some(&parent.firewall))
     }
@@ -114,7 +116,7 @@ impl Network {
         })
     }
 
-    /// What to poll for `POLLIN`. One of them is a timer that fires every second.
+    /// What to poll for `POLLIN`. One of them is a timer that fires twice a second.
     pub fn descriptors(&self) -> Vec<RawFd> {
         let own = [self.notifications.as_fd(), self.ticker.as_fd()];
         own.into_iter()
@@ -143,6 +145,12 @@ impl Network {
     /// Takes in what has changed, without waiting for more. It also looks at legacy iptables, which
     /// announces nothing, so call it before opening a port.
     pub fn refresh(&mut self) -> Changes {
+        self.refresh_through(None)
+    }
+
+    /// The same, with a keeper that reads the firewall for a process that may not. The first such
+    /// call may add to the [`descriptors`](Self::descriptors).
+    pub fn refresh_through(&mut self, keeper: Option<&Session>) -> Changes {
         let _ = rustix::io::read(&self.ticker, &mut [0; 8]);
         let mut changes = Changes::default();
         self.apply_notifications(&mut changes);
@@ -158,7 +166,7 @@ impl Network {
         if changes.routes {
             self.answers.forget();
         }
-        changes.firewall = self.firewall.refresh();
+        changes.firewall = self.firewall.refresh(keeper);
         changes
     }
 
@@ -235,7 +243,8 @@ impl Network {
         }
     }
 
-    /// The first rule or policy that offloaded TCP traffic of this family would evade.
+    /// The first rule or policy that could act on any TCP traffic of this family. For one flow, ask
+    /// [`judge`](Self::judge).
     pub fn filtered(&self, ipv6: bool) -> Option<&Filtering> {
         self.firewall.verdict(ipv6)
     }

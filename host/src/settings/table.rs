@@ -184,8 +184,8 @@ pub static TABLE: [Setting; 15] = [
     Setting {
         name: "WARMWIRE_BYPASS_FIREWALL",
         values: "`0` or `1`",
-        help: "Offload although the host filters or translates traffic. Offloaded connections \
-               then skip its firewall, NAT and IPsec.",
+        help: "Offload even the connections that the firewall may drop, translate or alter. \
+               They then skip its rules, NAT and IPsec.",
         needs_trust: true,
         parse: |all, text| word(SWITCH, text).map(|on| all.bypass_firewall = on),
         print: |all| word_for(SWITCH, &all.bypass_firewall).into(),

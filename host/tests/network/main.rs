@@ -3,10 +3,12 @@
 mod changes;
 mod cost;
 mod firewall;
+mod flows;
 mod links;
 mod neighbours;
 mod oracle;
 mod random;
+mod random_rules;
 mod rig;
 mod routes;
 mod sysctl;

@@ -45,7 +45,7 @@ reasons! {
     Local => "the peer is this host",
     NoRoute => "no plain unicast route leads to the peer",
     Interface => "its interface is not offloaded",
-    Firewall => "the host filters or translates traffic; WARMWIRE_BYPASS_FIREWALL=1 overrides",
+    Firewall => "the firewall may drop, translate or alter it; WARMWIRE_BYPASS_FIREWALL=1 overrides",
     FirewallHandshake => "the firewall must see its handshake; it is offloaded once it is busy",
     Rule => "the rule file says so; `warmwire config` shows it",
     OwnPort => "it connects from a port of its own; bind to port 0 instead",

@@ -17,6 +17,11 @@ impl Engine {
         if changes.links {
             self.review_links();
         }
+        if changes.firewall {
+            // Its successor gets other ports, so the kernel receives the frames itself.
+            let stealing = self.lanes().filter(|lane| lane.must_yield_to_firewall());
+            stealing.for_each(|lane| self.remove_lane(lane, Reason::Firewall));
+        }
         if (changes.links || changes.addresses || changes.firewall) && self.host.is_open() {
             for obstacle in self.open_new_interfaces() {
                 tracing::warn!("an interface stays on the kernel: {obstacle}");

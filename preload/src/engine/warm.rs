@@ -233,7 +233,7 @@ impl Engine {
     fn start(&'static self) -> Result<(), Obstacle> {
         let host = self.host;
         self.process.tell(Event::Started(host));
-        let review = host.review_firewall(&host.network.lock());
+        let review = host.first_firewall_review();
         if let Some(filtering) = review.cause {
             give_up(&format_args!(
                 "{filtering}; WARMWIRE_BYPASS_FIREWALL=1 offloads all the same"

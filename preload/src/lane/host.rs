@@ -10,6 +10,7 @@ use warmwire_host::network::{Changes, Network, NoRoute, Route, RouteQuery};
 use warmwire_host::rules::Rules;
 use warmwire_host::sysctl::{self, TcpDefaults};
 
+use super::firewall::Firewall;
 use super::{ServiceEvents, Topic};
 use crate::descriptors::Reason;
 use crate::sys::kernel;
@@ -29,8 +30,7 @@ pub struct Host {
     /// New sockets may be offloaded.
     is_open: AtomicBool,
     pub(super) has_heavy_fence: bool,
-    /// For IPv4 and IPv6: new sockets must stay behind the firewall.
-    pub(super) filtered: [AtomicBool; 2],
+    pub firewall: Firewall,
     /// What the service thread has yet to act on.
     changes: Mutex<Changes>,
 }
@@ -50,7 +50,7 @@ impl Host {
             has_used_verbs: AtomicBool::new(false),
             is_open: AtomicBool::new(false),
             has_heavy_fence: sync::register_heavy_fence(),
-            filtered: Default::default(),
+            firewall: Firewall::default(),
             changes: Mutex::default(),
         })
     }
@@ -78,13 +78,14 @@ impl Host {
     /// The route for a new socket, unless the kernel must carry that.
     pub fn route(&self, query: &RouteQuery) -> Result<Route, Reason> {
         self.catch_up();
-        let route = self.network.lock().route(query).map_err(|why| match why {
+        let mut network = self.network.lock();
+        let route = network.route(query).map_err(|why| match why {
             NoRoute::Local => Reason::Local,
             _ => Reason::NoRoute,
         })?;
-        match self.is_filtered(query.destination.is_ipv6()) {
-            true => Err(Reason::Firewall),
-            false => Ok(route),
+        match network.firewall_barrier(route.source.is_ipv6()) {
+            Some(rule) if self.obeys_firewall() => Err(Reason::Firewall.naming(rule)),
+            _ => Ok(route),
         }
     }
 
@@ -114,8 +115,14 @@ impl Host {
         std::mem::take(&mut *self.changes.lock())
     }
 
+    /// Has the service thread act as if the firewall had changed.
+    pub(super) fn request_firewall_review(&self) {
+        self.changes.lock().firewall = true;
+        self.service.wake_soon();
+    }
+
     fn read_changes(&self, network: &mut Network) {
-        let mut changes = network.refresh();
+        let mut changes = network.refresh_through(self.firewall_reader());
         let review = self.review_firewall(network);
         changes.firewall = review.has_changed;
         if let Some(filtering) = review.cause {

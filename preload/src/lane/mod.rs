@@ -19,6 +19,7 @@ mod traffic;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
+pub use firewall::TRANSLATED;
 pub use guard::{Attached, Guard};
 pub use host::Host;
 pub use idle_polling::{IdlePoller, TICK};

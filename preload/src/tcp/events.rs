@@ -20,6 +20,7 @@ pub fn handle(tcp: &Tcp, event: Event) {
         }
         Event::Tick => listener::pass_on_unaccepted(tcp),
         Event::Sweep => {
+            forget_closed(tcp);
             tcp.lanes().for_each(|lane| lane.sweep());
             take_over::run(tcp);
             // Lanes that are closed for an `exec` may open again.
@@ -69,9 +70,16 @@ pub fn handle(tcp: &Tcp, event: Event) {
             tcp.lanes().for_each(|lane| lane.steer_or_log());
             listener::resume(tcp);
         }
-        Event::Retiring(reason) => listener::leave_all(tcp, reason),
+        Event::Retiring(reason) => {
+            forget_closed(tcp);
+            listener::leave_all(tcp, reason);
+        }
         Event::Ending => tcp.all_lanes().for_each(|lane| lane.close_connections()),
     }
+}
+
+fn forget_closed(tcp: &Tcp) {
+    (tcp.host().into_iter()).for_each(|host| super::lane::forget_closed(host, tcp.all_lanes()));
 }
 
 fn follow_network(tcp: &Tcp, changes: Changes) {
@@ -87,6 +95,9 @@ fn follow_network(tcp: &Tcp, changes: Changes) {
     }
     if changes.addresses || changes.links {
         tcp.lanes().for_each(|lane| lane.steer_or_log());
+    }
+    if changes.firewall || changes.links {
+        tcp.lanes().for_each(|lane| lane.follow_firewall());
     }
     if changes.firewall || changes.links || changes.addresses {
         listener::review(tcp);

@@ -8,17 +8,23 @@ use tempfile::TempDir;
 use warmwire_harness::{Host, Process};
 
 /// Puts `host` behind ufw's default rules, for IPv4 and IPv6, after `ufw allow PORT` for each port.
-///
-/// ufw takes about a second, so it runs once for each list of ports, and its rules are copied.
 #[track_caller]
 pub fn behind_ufw(host: &Host, ports: &[u16]) {
+    let orders = ports.iter().map(|port| format!("allow {port}"));
+    behind_ufw_after(host, orders.collect());
+}
+
+/// The same after any orders, such as `limit 22`. ufw takes about a second, so it runs once for each
+/// list of them, and its rules are copied.
+#[track_caller]
+pub fn behind_ufw_after(host: &Host, orders: Vec<String>) {
     const COMMANDS: [&str; 2] = ["iptables", "ip6tables"];
-    static SAVED: Mutex<BTreeMap<Vec<u16>, [String; 2]>> = Mutex::new(BTreeMap::new());
+    static SAVED: Mutex<BTreeMap<Vec<String>, [String; 2]>> = Mutex::new(BTreeMap::new());
     let mut saved = SAVED.lock().unwrap_or_else(PoisonError::into_inner);
-    let rules = saved.entry(ports.into()).or_insert_with(|| {
+    let rules = saved.entry(orders).or_insert_with_key(|orders| {
         let model = Host::new();
         let ufw = Ufw::new(&model);
-        (ports.iter()).for_each(|port| ufw.run(&format!("allow {port}")));
+        orders.iter().for_each(|order| ufw.run(order));
         ufw.run("--force enable");
         COMMANDS.map(|command| model.sh(&format!("{command}-save")))
     });

@@ -15,13 +15,12 @@ use warmwire_stack::Snapshot;
 
 use super::ports::Reservations;
 use super::rights::{self, Rights};
-use super::{farewell, worker};
+use super::{farewell, firewall, worker};
 use crate::forward::raw;
 use crate::handoff::{self, Placement, RestoreError};
 use crate::keeper::line::{self, Message, Wait};
 use crate::keeper::protocol::{Deadline, PortRequest, Privileges, Refusal, Request, Welcome};
 use crate::keeper::silence::{self, Action, Duties, Item, Silencer};
-use crate::network::{Filtering, Firewall};
 use crate::{icmp, sockopt, takeover};
 
 const MAX_LEDGERS: usize = 512;
@@ -63,9 +62,8 @@ struct Client {
     local: HashSet<IpAddr>,
     ledgers: Vec<OwnedFd>,
     outlived: Vec<OwnedFd>,
-    /// Followed from the first time that the client asks about it.
-    firewall: Option<Firewall>,
     may_vanish: bool,
+    firewall: firewall::Proxy,
 }
 
 #[derive(PartialEq, Eq)]
@@ -110,8 +108,8 @@ pub fn serve([line, ports_line]: [OwnedFd; 2], privileges: Privileges) {
         local: HashSet::new(),
         ledgers: Vec::new(),
         outlived: Vec::new(),
-        firewall: None,
         may_vanish: false,
+        firewall: firewall::Proxy::default(),
     };
     let mut next = client.welcome(pid, privileges);
     while next == Ok(Next::Continue) {
@@ -132,6 +130,7 @@ pub fn serve([line, ports_line]: [OwnedFd; 2], privileges: Privileges) {
     };
     if next != Ok(Next::Leave) && !client.may_vanish {
         let flows = farewell::bereaved(&client.ledgers, &lock(&client.rights));
+        firewall::forget(&flows);
         farewell::tell(&flows, client.lifetime.0.as_ref());
     } else if let Some(process) = &client.lifetime.0 {
         let _ = poll(&mut [PollFd::new(process, PollFlags::IN)], Some(&PARTING));
@@ -301,8 +300,21 @@ impl Client {
                 self.answer(Ok(()))
             }
             (Ok(Request::Firewall), None) => {
-                let verdicts = self.judge_firewall();
+                let verdicts = self.firewall.refreshed().map(|it| it.verdicts());
                 self.answer(verdicts)
+            }
+            (Ok(Request::Rules(known)), None) => {
+                let rules = self.firewall.rules_since(known);
+                self.answer(rules)
+            }
+            (Ok(Request::FirewallNews), None) => {
+                let socket = self.firewall.news();
+                self.answer_with(socket.map(|socket| ((), vec![socket])))
+            }
+            (Ok(Request::Track(flow, order)), None) => {
+                let is_own = lock(&self.rights).covers_flow(&flow);
+                let outcome = self.firewall.track(&flow, order, is_own);
+                self.answer(outcome)
             }
             (Ok(Request::Leave), None) => {
                 self.clear_rules();
@@ -410,15 +422,6 @@ impl Client {
         }
         self.outlived.push(socket);
         Ok(())
-    }
-
-    fn judge_firewall(&mut self) -> Result<[Option<Filtering>; 2], Refusal> {
-        let firewall = match &mut self.firewall {
-            Some(firewall) => firewall,
-            none => none.insert(Firewall::open(None)?),
-        };
-        firewall.refresh();
-        Ok(firewall.verdicts())
     }
 
     fn clear_rules(&mut self) {

@@ -4,6 +4,7 @@
 
 mod client;
 mod farewell;
+mod firewall;
 mod ports;
 mod rights;
 mod worker;

@@ -1,187 +1,395 @@
-//! What one nftables rule could do to offloaded TCP traffic.
-//!
-//! A rule is a list of expressions. We follow one shape, a load and then a comparison, which is how
-//! both `nft` and `iptables-nft` write their plain matches. Any other match is taken to succeed.
+//! Reads the expressions of an nftables rule. The numbers are from `linux/netfilter/nf_tables.h`.
 
-use std::net::Ipv6Addr;
-
-use super::chain::{Effect, only_observes};
+use super::packet::LONGEST;
+use super::ruleset::{Action, Field, Found, Rejection, Rule, Side, Step, Test};
+use super::xtables;
 use crate::network::netlink::Value;
 
-// From linux/netfilter/nf_tables.h.
-const NFTA_EXPR_NAME: u16 = 1;
-const NFTA_EXPR_DATA: u16 = 2;
-const NFTA_DATA_VALUE: u16 = 1;
-const NFTA_DATA_VERDICT: u16 = 2;
-const NFTA_VERDICT_CODE: u16 = 1;
-const NFTA_VERDICT_CHAIN: u16 = 2;
-const NFTA_IMMEDIATE_DATA: u16 = 2;
-const NFTA_META_DREG: u16 = 1;
-const NFTA_META_KEY: u16 = 2;
-const NFTA_CT_DREG: u16 = 1;
-const NFTA_PAYLOAD_DREG: u16 = 1;
-const NFTA_PAYLOAD_BASE: u16 = 2;
-const NFTA_PAYLOAD_OFFSET: u16 = 3;
-const NFTA_EXTHDR_DREG: u16 = 1;
-const NFTA_LOOKUP_DREG: u16 = 3;
-const NFTA_BITWISE_SREG: u16 = 1;
-const NFTA_BITWISE_DREG: u16 = 2;
-const NFTA_BITWISE_MASK: u16 = 4;
-const NFTA_BITWISE_XOR: u16 = 5;
-const NFTA_CMP_SREG: u16 = 1;
-const NFTA_CMP_OP: u16 = 2;
-const NFTA_CMP_DATA: u16 = 3;
-const NFTA_TARGET_NAME: u16 = 1;
-const NFTA_OBJREF_IMM_TYPE: u16 = 1;
-const NFT_OBJECT_COUNTER: i32 = 1;
+const EXPR_NAME: u16 = 1;
+const EXPR_DATA: u16 = 2;
+pub const DATA_VALUE: u16 = 1;
+pub const DATA_VERDICT: u16 = 2;
 
-/// A property of a packet that tells ours from others.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Field {
-    Address,
-    Protocol,
-    Family,
-    EtherType,
-    InterfaceIndex,
-    InterfaceName,
+/// Numbers the chains and sets of a rule's table.
+pub trait Names {
+    fn chain(&mut self, name: &[u8]) -> u32;
+    fn set(&mut self, name: &[u8]) -> u32;
 }
 
-/// The field that the previous expression left in a register.
-#[derive(Clone, Copy)]
-struct Loaded {
-    field: Field,
-    register: i32,
-}
-
-/// The effect of a rule on one family. A jump holds the name of its chain.
-pub fn effect(expressions: Value<'_>, ipv6: bool) -> Effect<Vec<u8>> {
-    let mut loaded = None;
+/// `ipv6` tells the family of an iptables rule.
+pub fn parse_rule(expressions: Value<'_>, ipv6: bool, names: &mut impl Names) -> Rule {
+    let mut rule = Rule::new();
     for (_, expression) in expressions.attributes() {
-        let data = expression.get(NFTA_EXPR_DATA).unwrap_or_default();
-        let has = |kind| data.get(kind).is_some();
-        let previous = loaded.take();
-        match expression.get(NFTA_EXPR_NAME).unwrap_or_default().name() {
-            // Without a register to load, these four write to the packet or its connection.
-            b"meta" if has(NFTA_META_DREG) => loaded = load_meta(data),
-            b"payload" if has(NFTA_PAYLOAD_DREG) => loaded = load_payload(data, ipv6),
-            b"ct" if has(NFTA_CT_DREG) => {}
-            b"exthdr" if has(NFTA_EXTHDR_DREG) => {}
-            b"bitwise" => loaded = previous.and_then(|previous| mask(previous, data, ipv6)),
-            b"cmp" => {
-                if previous.and_then(|previous| excludes_us(previous, data, ipv6)) == Some(true) {
-                    return Effect::Harmless;
-                }
-            }
-            b"immediate" => {
-                let verdict = data
-                    .get(NFTA_IMMEDIATE_DATA)
-                    .and_then(|d| d.get(NFTA_DATA_VERDICT));
-                if let Some(verdict) = verdict {
-                    return effect_of_verdict(verdict);
-                }
-            }
-            // A map into the verdict register may hold any verdict, now or later.
-            b"lookup" if number(data, NFTA_LOOKUP_DREG) != Some(libc::NFT_REG_VERDICT) => {}
-            b"target" if only_observes(data.get(NFTA_TARGET_NAME).unwrap_or_default().name()) => {}
-            b"objref" if number(data, NFTA_OBJREF_IMM_TYPE) == Some(NFT_OBJECT_COUNTER) => {}
-            b"match" | b"counter" | b"log" | b"last" | b"limit" | b"quota" | b"connlimit"
-            | b"range" | b"byteorder" | b"fib" | b"rt" | b"socket" | b"hash" | b"numgen"
-            | b"osf" | b"xfrm" | b"notrack" => {}
-            _ => return Effect::Acts,
+        let data = Data(expression.get(EXPR_DATA).unwrap_or_default());
+        let name = expression.get(EXPR_NAME).unwrap_or_default().name();
+        if parse(name, data, ipv6, names, &mut rule).is_none() {
+            rule.push(Step::Act(Action::Alter));
         }
     }
-    Effect::Harmless
+    rule.shrink_to_fit();
+    rule
 }
 
-fn number(data: Value<'_>, kind: u16) -> Option<i32> {
-    Some(data.get(kind)?.big_endian()? as i32)
+/// Whether an expression only counts or logs.
+pub fn only_observes(expression: Value<'_>) -> bool {
+    let name = expression.get(EXPR_NAME).unwrap_or_default().name();
+    matches!(name, b"counter" | b"last")
 }
 
-fn constant(data: Value<'_>, kind: u16) -> Option<&[u8]> {
-    Some(data.get(kind)?.get(NFTA_DATA_VALUE)?.0)
-}
-
-fn effect_of_verdict(verdict: Value<'_>) -> Effect<Vec<u8>> {
-    match (
-        number(verdict, NFTA_VERDICT_CODE),
-        verdict.get(NFTA_VERDICT_CHAIN),
-    ) {
-        (Some(libc::NF_ACCEPT | libc::NFT_CONTINUE | libc::NFT_RETURN), _) => Effect::Harmless,
-        (Some(libc::NFT_JUMP | libc::NFT_GOTO), Some(chain)) => Effect::Jump(chain.name().into()),
-        _ => Effect::Acts,
+pub fn parse_verdict(verdict: Value<'_>, names: &mut impl Names) -> Action {
+    const CODE: u16 = 1;
+    const CHAIN: u16 = 2;
+    let verdict = Data(verdict);
+    match (verdict.number(CODE), verdict.0.get(CHAIN)) {
+        (Some(libc::NF_ACCEPT), _) => Action::Accept,
+        (Some(libc::NF_DROP), _) => Action::Drop,
+        (Some(libc::NFT_CONTINUE | libc::NFT_BREAK), _) => Action::Continue,
+        (Some(libc::NFT_RETURN), _) => Action::Return,
+        (Some(libc::NFT_JUMP), Some(chain)) => Action::Jump(names.chain(chain.name())),
+        (Some(libc::NFT_GOTO), Some(chain)) => Action::Goto(names.chain(chain.name())),
+        _ => Action::Alter,
     }
 }
 
-fn load_meta(data: Value<'_>) -> Option<Loaded> {
-    let field = match number(data, NFTA_META_KEY)? {
+/// An expression's attributes.
+#[derive(Clone, Copy)]
+struct Data<'a>(Value<'a>);
+
+impl<'a> Data<'a> {
+    fn number(self, kind: u16) -> Option<i32> {
+        Some(self.0.get(kind)?.big_endian()? as i32)
+    }
+
+    fn byte(self, kind: u16) -> Option<u8> {
+        self.number(kind)?.try_into().ok()
+    }
+
+    fn constant(self, kind: u16) -> Option<&'a [u8]> {
+        Some(self.0.get(kind)?.get(DATA_VALUE)?.0)
+    }
+
+    /// The same bytes are known as four registers of 128 bits, and as sixteen of 32.
+    fn register(self, kind: u16) -> Option<u8> {
+        match self.byte(kind)? {
+            wide @ 1..=4 => Some((wide - 1) * 16),
+            narrow @ 8..=23 => Some((narrow - 8) * 4),
+            _ => None,
+        }
+    }
+}
+
+/// `None` for what writes to the packet or its connection, and for what we do not know.
+fn parse(
+    name: &[u8],
+    data: Data<'_>,
+    ipv6: bool,
+    names: &mut impl Names,
+    rule: &mut Rule,
+) -> Option<()> {
+    let step = match name {
+        b"counter" | b"log" | b"last" => return Some(()),
+        b"limit" | b"quota" => Step::Test(Test::Maybe),
+        // It counts the connections that it has seen, so it must see them.
+        b"connlimit" => return None,
+        b"objref" => return (data.number(1)? == NFT_OBJECT_COUNTER).then_some(()),
+        b"meta" => return meta(data, rule),
+        b"ct" => ct(data)?,
+        b"payload" => payload(data)?,
+        b"exthdr" => exthdr(data)?,
+        b"fib" => fib(data)?,
+        b"bitwise" => bitwise(data)?,
+        b"byteorder" => byteorder(data)?,
+        b"cmp" => Step::Test(compare(data)?),
+        b"range" => Step::Test(range(data)?),
+        b"lookup" => lookup(data, names)?,
+        b"immediate" => immediate(data, names)?,
+        b"dynset" => Step::Act(Action::FillSet(names.set(data.0.get(1)?.name()))),
+        b"reject" => Step::Act(Action::Reject(reject(data)?)),
+        b"notrack" => Step::Act(Action::Untrack),
+        b"masq" => Step::Act(Action::Translate(None)),
+        b"nat" if data.number(1)? == libc::NFT_NAT_SNAT => Step::Act(Action::Translate(None)),
+        b"nat" => translate(data, [5, 6], rule),
+        b"redir" => translate(data, [1, 2], rule),
+        b"rt" | b"numgen" | b"osf" | b"xfrm" => load(Field::Optional(16), data.register(1)?),
+        b"hash" | b"socket" => load(Field::Optional(16), data.register(2)?),
+        b"match" | b"target" => {
+            let extension = xtables::Extension {
+                name: data.0.get(1)?.name(),
+                revision: data.byte(2)?,
+                info: data.0.get(3)?,
+                ipv6,
+            };
+            match name {
+                b"match" => extension.add_match(rule),
+                _ => extension.add_target(rule),
+            }
+            return Some(());
+        }
+        _ => return None,
+    };
+    rule.push(step);
+    Some(())
+}
+
+const NFT_OBJECT_COUNTER: i32 = 1;
+
+fn load(field: Field, to: u8) -> Step {
+    Step::Load { field, to }
+}
+
+fn set_mark(target: Field, at: u8) -> Step {
+    Step::Mark {
+        target,
+        source: Field::Register { at, len: 4 },
+        clear: u32::MAX,
+        keep: u32::MAX,
+        xor: 0,
+    }
+}
+
+fn meta(data: Data<'_>, rule: &mut Rule) -> Option<()> {
+    const DESTINATION: u16 = 1;
+    const KEY: u16 = 2;
+    const SOURCE: u16 = 3;
+    const IIFKIND: i32 = 26;
+    const OIFKIND: i32 = 27;
+    const TIME_NS: i32 = 30;
+    const SDIFNAME: i32 = 34;
+    let Some(to) = data.register(DESTINATION) else {
+        match data.number(KEY)? {
+            libc::NFT_META_NFTRACE => {}
+            libc::NFT_META_MARK => rule.push(set_mark(Field::Mark, data.register(SOURCE)?)),
+            _ => return None,
+        }
+        return Some(());
+    };
+    let field = match data.number(KEY)? {
         libc::NFT_META_L4PROTO => Field::Protocol,
         libc::NFT_META_NFPROTO => Field::Family,
         libc::NFT_META_PROTOCOL => Field::EtherType,
-        libc::NFT_META_IIF | libc::NFT_META_OIF => Field::InterfaceIndex,
-        libc::NFT_META_IIFNAME | libc::NFT_META_OIFNAME => Field::InterfaceName,
-        _ => return None,
+        libc::NFT_META_PKTTYPE => Field::PacketType,
+        libc::NFT_META_MARK => Field::Mark,
+        libc::NFT_META_IIF => Field::Interface { out: false },
+        libc::NFT_META_OIF => Field::Interface { out: true },
+        libc::NFT_META_IIFNAME => Field::InterfaceName { out: false },
+        libc::NFT_META_OIFNAME => Field::InterfaceName { out: true },
+        libc::NFT_META_BRI_IIFNAME | libc::NFT_META_BRI_OIFNAME => Field::Optional(16),
+        IIFKIND | OIFKIND | SDIFNAME => Field::Optional(16),
+        TIME_NS => Field::Unknown(8),
+        ..SDIFNAME => Field::Optional(4),
+        _ => Field::Optional(LONGEST as u8),
     };
-    Some(Loaded {
-        field,
-        register: number(data, NFTA_META_DREG)?,
-    })
+    rule.push(load(field, to));
+    Some(())
 }
 
-fn load_payload(data: Value<'_>, ipv6: bool) -> Option<Loaded> {
-    if number(data, NFTA_PAYLOAD_BASE)? != libc::NFT_PAYLOAD_NETWORK_HEADER {
-        return None;
+fn ct(data: Data<'_>) -> Option<Step> {
+    const DESTINATION: u16 = 1;
+    const KEY: u16 = 2;
+    const SOURCE: u16 = 4;
+    let field = match data.number(KEY)? {
+        libc::NFT_CT_STATE => Field::State,
+        libc::NFT_CT_STATUS => Field::Status,
+        libc::NFT_CT_MARK => Field::ConnectionMark,
+        _ => Field::Tracked(16),
+    };
+    match data.register(DESTINATION) {
+        Some(to) => Some(load(field, to)),
+        None if field == Field::ConnectionMark => Some(set_mark(field, data.register(SOURCE)?)),
+        None => None,
     }
-    let field = match (ipv6, number(data, NFTA_PAYLOAD_OFFSET)?) {
-        (false, 12 | 16) | (true, 8 | 24) => Field::Address,
-        (false, 9) | (true, 6) => Field::Protocol,
-        _ => return None,
+}
+
+fn payload(data: Data<'_>) -> Option<Step> {
+    const DESTINATION: u16 = 1;
+    const BASE: u16 = 2;
+    const OFFSET: u16 = 3;
+    const LEN: u16 = 4;
+    let len = data.byte(LEN)?;
+    let field = match (data.number(BASE)?, data.byte(OFFSET)) {
+        (libc::NFT_PAYLOAD_NETWORK_HEADER, Some(at)) => Field::Network { at, len },
+        (libc::NFT_PAYLOAD_TRANSPORT_HEADER, Some(at)) => Field::Transport { at, len },
+        _ => Field::Optional(len),
     };
-    Some(Loaded {
-        field,
-        register: number(data, NFTA_PAYLOAD_DREG)?,
+    Some(load(field, data.register(DESTINATION)?))
+}
+
+/// Our packets have TCP options, but no IP options or extension headers.
+fn exthdr(data: Data<'_>) -> Option<Step> {
+    const DESTINATION: u16 = 1;
+    const TYPE: u16 = 2;
+    const LEN: u16 = 4;
+    const FLAGS: u16 = 5;
+    const OPERATION: u16 = 6;
+    const TCP_OPTION: i32 = 1;
+    const ASKS_IF_PRESENT: i32 = 1;
+    let to = data.register(DESTINATION)?;
+    let is_tcp = data.0.get(TYPE)?.0 == [libc::IPPROTO_TCP as u8];
+    Some(if is_tcp || data.number(OPERATION) == Some(TCP_OPTION) {
+        load(Field::Optional(data.byte(LEN)?), to)
+    } else if data.number(FLAGS) == Some(ASKS_IF_PRESENT) {
+        let bytes = [0].into();
+        Step::Constant { bytes, to }
+    } else {
+        Step::Test(Test::Never)
     })
 }
 
-/// An IPv4 address is still recognisable as loopback under a mask that keeps its first byte.
-fn mask(loaded: Loaded, data: Value<'_>, ipv6: bool) -> Option<Loaded> {
-    let keeps_first_byte = constant(data, NFTA_BITWISE_MASK)?.first() == Some(&0xff)
-        && constant(data, NFTA_BITWISE_XOR)?.first() == Some(&0);
-    let follows = number(data, NFTA_BITWISE_SREG)? == loaded.register;
-    let register = number(data, NFTA_BITWISE_DREG)?;
-    (follows && keeps_first_byte && !ipv6 && loaded.field == Field::Address)
-        .then_some(Loaded { register, ..loaded })
+fn fib(data: Data<'_>) -> Option<Step> {
+    const DESTINATION: u16 = 1;
+    const RESULT: u16 = 2;
+    const FLAGS: u16 = 3;
+    const INTERFACE: i32 = 1;
+    const NAME: i32 = 2;
+    const TYPE: i32 = 3;
+    const SADDR: i32 = 1;
+    const DADDR: i32 = 2;
+    const MARK: i32 = 4;
+    const IIF: i32 = 8;
+    const PRESENT: i32 = 32;
+    // The mark is zero, as in our own look-ups.
+    let flags = data.number(FLAGS)? & !MARK;
+    let strict = flags & IIF != 0;
+    let field = match (data.number(RESULT)?, flags & !IIF) {
+        (TYPE, SADDR) if !strict => Field::AddressType(Side::Source),
+        (TYPE, DADDR) if !strict => Field::AddressType(Side::Destination),
+        (INTERFACE, SADDR) => Field::ReversePath { strict },
+        (INTERFACE, flags) if flags == SADDR | PRESENT => Field::HasReversePath { strict },
+        (NAME, _) => Field::Unknown(16),
+        _ => Field::Unknown(4),
+    };
+    Some(load(field, data.register(DESTINATION)?))
 }
 
-/// Whether the comparison fails for every packet that we could carry.
-fn excludes_us(loaded: Loaded, data: Value<'_>, ipv6: bool) -> Option<bool> {
-    if number(data, NFTA_CMP_SREG)? != loaded.register {
-        return None;
-    }
-    let value = constant(data, NFTA_CMP_DATA)?;
-    let wants_equal = match number(data, NFTA_CMP_OP)? {
-        libc::NFT_CMP_EQ => true,
-        libc::NFT_CMP_NEQ => false,
+fn bitwise(data: Data<'_>) -> Option<Step> {
+    const SOURCE: u16 = 1;
+    const DESTINATION: u16 = 2;
+    const LEN: u16 = 3;
+    const MASK: u16 = 4;
+    const XOR: u16 = 5;
+    let (from, to) = (data.register(SOURCE)?, data.register(DESTINATION)?);
+    Some(match (data.constant(MASK), data.constant(XOR)) {
+        (Some(mask), Some(xor)) => Step::Bitwise {
+            from,
+            to,
+            mask: mask.into(),
+            xor: xor.into(),
+        },
+        // A shift, or an operation on two registers.
+        _ => load(Field::Unknown(data.byte(LEN)?), to),
+    })
+}
+
+fn byteorder(data: Data<'_>) -> Option<Step> {
+    const SOURCE: u16 = 1;
+    const DESTINATION: u16 = 2;
+    const LEN: u16 = 4;
+    const SIZE: u16 = 5;
+    let size = data.byte(SIZE)?;
+    Some(Step::Swap {
+        from: data.register(SOURCE)?,
+        to: data.register(DESTINATION)?,
+        len: data.byte(LEN)?,
+        size: if cfg!(target_endian = "big") { 1 } else { size },
+    })
+}
+
+fn compare(data: Data<'_>) -> Option<Test> {
+    const SOURCE: u16 = 1;
+    const OPERATOR: u16 = 2;
+    const DATA: u16 = 3;
+    let value = data.constant(DATA)?;
+    let (at, len) = (data.register(SOURCE)?, value.len() as u8);
+    let field = Field::Register { at, len };
+    let at_most = || Test::within(field, &vec![0; value.len()], value);
+    let at_least = || Test::within(field, value, &vec![0xff; value.len()]);
+    Some(match data.number(OPERATOR)? {
+        libc::NFT_CMP_EQ => Test::equal(field, value),
+        libc::NFT_CMP_NEQ => Test::equal(field, value).inverted_if(true),
+        libc::NFT_CMP_LT => at_least().inverted_if(true),
+        libc::NFT_CMP_LTE => at_most(),
+        libc::NFT_CMP_GT => at_most().inverted_if(true),
+        libc::NFT_CMP_GTE => at_least(),
+        _ => Test::Maybe,
+    })
+}
+
+fn range(data: Data<'_>) -> Option<Test> {
+    const SOURCE: u16 = 1;
+    const OPERATOR: u16 = 2;
+    const FROM: u16 = 3;
+    const TO: u16 = 4;
+    let (low, high) = (data.constant(FROM)?, data.constant(TO)?);
+    let (at, len) = (data.register(SOURCE)?, low.len() as u8);
+    let is_inverted = data.number(OPERATOR)? == libc::NFT_RANGE_NEQ;
+    Some(Test::within(Field::Register { at, len }, low, high).inverted_if(is_inverted))
+}
+
+fn lookup(data: Data<'_>, names: &mut impl Names) -> Option<Step> {
+    const SET: u16 = 1;
+    const SOURCE: u16 = 2;
+    const DESTINATION: u16 = 3;
+    const FLAGS: u16 = 5;
+    let then = match data.number(DESTINATION) {
+        Some(libc::NFT_REG_VERDICT) => Found::Verdict,
+        Some(_) => Found::Data {
+            to: data.register(DESTINATION)?,
+        },
+        None if data.number(FLAGS) == Some(libc::NFT_LOOKUP_F_INV) => Found::NotMember,
+        None => Found::Member,
+    };
+    Some(Step::Lookup {
+        set: names.set(data.0.get(SET)?.name()),
+        key: data.register(SOURCE)?,
+        then,
+    })
+}
+
+fn immediate(data: Data<'_>, names: &mut impl Names) -> Option<Step> {
+    const DESTINATION: u16 = 1;
+    const DATA: u16 = 2;
+    Some(match data.0.get(DATA)?.get(DATA_VERDICT) {
+        Some(verdict) => Step::Act(parse_verdict(verdict, names)),
+        None => Step::Constant {
+            bytes: data.constant(DATA)?.into(),
+            to: data.register(DESTINATION)?,
+        },
+    })
+}
+
+fn reject(data: Data<'_>) -> Option<Rejection> {
+    const TYPE: u16 = 1;
+    const CODE: u16 = 2;
+    let code = || data.0.get(CODE)?.0.first().copied();
+    let (ipv4, ipv6) = match data.number(TYPE)? {
+        libc::NFT_REJECT_TCP_RST => return Some(Rejection::Reset),
+        libc::NFT_REJECT_ICMP_UNREACH => (code()?, code()?),
+        libc::NFT_REJECT_ICMPX_UNREACH => match code()?.into() {
+            libc::NFT_REJECT_ICMPX_NO_ROUTE => (0, 0),
+            libc::NFT_REJECT_ICMPX_PORT_UNREACH => (3, 4),
+            libc::NFT_REJECT_ICMPX_HOST_UNREACH => (1, 3),
+            libc::NFT_REJECT_ICMPX_ADMIN_PROHIBITED => (13, 1),
+            _ => return None,
+        },
         _ => return None,
     };
-    let differs_from = |ours: &[u8]| {
-        // `nft` may merge neighbouring fields into one longer comparison.
-        if wants_equal {
-            value.iter().zip(ours).any(|(a, b)| a != b)
-        } else {
-            value == ours
-        }
+    Some(Rejection::Unreachable { ipv4, ipv6 })
+}
+
+/// A translation of the destination, to the ports in the registers that `attributes` name.
+fn translate(data: Data<'_>, attributes: [u16; 2], rule: &Rule) -> Step {
+    let port = |attribute| {
+        let register = data.register(attribute)?;
+        rule.iter().rev().find_map(|step| match step {
+            Step::Constant { bytes, to } if *to == register => {
+                Value(bytes).bytes_at(0).map(u16::from_be_bytes)
+            }
+            _ => None,
+        })
     };
-    let (family, ether_type) = match ipv6 {
-        false => (libc::NFPROTO_IPV4, libc::ETH_P_IP),
-        true => (libc::NFPROTO_IPV6, libc::ETH_P_IPV6),
+    let ports = match attributes.map(port) {
+        [Some(low), high] => low..=high.unwrap_or(low),
+        _ => 0..=u16::MAX,
     };
-    Some(match loaded.field {
-        Field::Protocol => differs_from(&[libc::IPPROTO_TCP as u8]),
-        Field::Family => differs_from(&[family as u8]),
-        Field::EtherType => differs_from(&(ether_type as u16).to_be_bytes()),
-        Field::Address if ipv6 => wants_equal && value.starts_with(&Ipv6Addr::LOCALHOST.octets()),
-        Field::Address => wants_equal && value.starts_with(&[127]),
-        Field::InterfaceIndex => wants_equal && value == 1u32.to_ne_bytes(),
-        Field::InterfaceName => wants_equal && value.starts_with(b"lo\0"),
-    })
+    Step::Act(Action::Translate(Some(ports)))
 }

@@ -1,14 +1,14 @@
-//! The nftables ruleset, which also holds the rules of `iptables-nft`.
+//! Follows the nftables ruleset, which also holds the rules of `iptables-nft`.
 
-use std::collections::HashSet;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::{Errno, Result};
 use rustix::net::netlink::NETFILTER;
 
-use super::chain::{FORWARD_HOOK, find_acting};
+use super::Filtering;
+use super::nft_reader::{Outdated, Reader};
 use super::own_tables::{self, NotificationFilter};
-use super::{Filtering, Reading, Verdicts, expression};
+use super::ruleset::Subsystem;
 use crate::network::netlink::{Channel, Message, Request, Subscription, Value};
 
 // From linux/netfilter/nf_tables.h.
@@ -17,24 +17,19 @@ const NFTA_TABLE_FLAGS: u16 = 2;
 const NFT_TABLE_F_DORMANT: u32 = 1;
 const NFT_TABLE_F_OWNER: u32 = 2;
 const NFT_TABLE_F_PERSIST: u32 = 4;
-const NFTA_CHAIN_TABLE: u16 = 1;
-const NFTA_CHAIN_NAME: u16 = 3;
-const NFTA_CHAIN_HOOK: u16 = 4;
-const NFTA_CHAIN_POLICY: u16 = 5;
-const NFTA_HOOK_HOOKNUM: u16 = 1;
-const NFTA_HOOK_DEV: u16 = 3;
-const NFTA_RULE_TABLE: u16 = 1;
-const NFTA_RULE_CHAIN: u16 = 2;
-const NFTA_RULE_EXPRESSIONS: u16 = 4;
+
+/// A reading takes several requests, and a change between two of them calls for another.
+const MOST_READINGS: usize = 4;
 
 /// The netlink type of an `NFT_MSG_*`.
 pub const fn message_kind(message: i32) -> u16 {
     (libc::NFNL_SUBSYS_NFTABLES << 8 | message) as u16
 }
 
+#[derive(PartialEq, Eq)]
 pub struct Table {
     /// `NFPROTO_*`.
-    family: u8,
+    pub family: u8,
     pub name: Vec<u8>,
     flags: u32,
 }
@@ -58,217 +53,165 @@ impl Table {
         own_tables::has_our_name(&self.name) && self.flags & NFT_TABLE_F_OWNER != 0
     }
 
+    pub fn is_dormant(&self) -> bool {
+        self.flags & NFT_TABLE_F_DORMANT != 0
+    }
+
     /// It is deleted when its owner's socket closes, and the kernel sends no notification for that.
     fn may_vanish(&self) -> bool {
         self.flags & (NFT_TABLE_F_OWNER | NFT_TABLE_F_PERSIST) == NFT_TABLE_F_OWNER
     }
-
-    /// The family as `nft` spells it, if the table sees this version of IP.
-    fn family_for(&self, ipv6: bool) -> Option<&'static str> {
-        match self.family.into() {
-            _ if self.flags & NFT_TABLE_F_DORMANT != 0 => None,
-            libc::NFPROTO_IPV4 if !ipv6 => Some("ip"),
-            libc::NFPROTO_IPV6 if ipv6 => Some("ip6"),
-            libc::NFPROTO_INET => Some("inet"),
-            libc::NFPROTO_NETDEV => Some("netdev"),
-            libc::NFPROTO_BRIDGE => Some("bridge"),
-            _ => None,
-        }
-    }
-}
-
-/// A chain on a hook that offloaded traffic would have passed.
-struct BaseChain {
-    family: u8,
-    table: Vec<u8>,
-    name: Vec<u8>,
-    drops_by_default: bool,
-}
-
-impl BaseChain {
-    fn parse(message: Message<'_>) -> Option<BaseChain> {
-        let (&[family, ..], attributes) = message.split::<4>()?;
-        let hook = attributes.get(NFTA_CHAIN_HOOK)?;
-        // This attribute is present if the chain has exactly one device.
-        let on_loopback = hook
-            .get(NFTA_HOOK_DEV)
-            .is_some_and(|device| device.name() == b"lo");
-        if on_loopback || hook.get(NFTA_HOOK_HOOKNUM)?.big_endian()? == FORWARD_HOOK {
-            return None;
-        }
-        let policy = attributes
-            .get(NFTA_CHAIN_POLICY)
-            .and_then(Value::big_endian);
-        Some(BaseChain {
-            family,
-            table: attributes.get(NFTA_CHAIN_TABLE)?.name().into(),
-            name: attributes.get(NFTA_CHAIN_NAME)?.name().into(),
-            drops_by_default: policy == Some(libc::NF_DROP as u32),
-        })
-    }
-}
-
-struct Sockets {
-    kernel: Channel,
-    notifications: Subscription,
-    filter: NotificationFilter,
 }
 
 pub struct Nftables {
-    /// `None` without the privilege to subscribe, or without netfilter.
-    sockets: Option<Sockets>,
-    pub last_read: Reading,
+    /// `None` without netfilter.
+    pub kernel: Option<Channel>,
+    /// `None` also without the privilege to subscribe.
+    notifications: Option<Subscription>,
+    filter: NotificationFilter,
+    /// Those that are not ours.
+    tables: Vec<Table>,
+    /// `None` unless it made the rules that we have.
+    reader: Option<Reader>,
+    outdated: Outdated,
+    /// The rules come, or once came, from reading them.
+    pub was_read: bool,
     /// There are tables other than ours, harmless or not.
     pub has_tables: bool,
 }
 
 impl Nftables {
-    pub fn open(parent: Option<&Nftables>) -> Result<Nftables> {
+    /// Without the privilege, it takes over `parent`'s rules.
+    pub fn open(parent: Option<(&Nftables, &Subsystem)>) -> Result<(Nftables, Subsystem)> {
         let mut nftables = Nftables {
-            sockets: None,
-            last_read: Reading::default(),
+            kernel: None,
+            notifications: None,
+            filter: NotificationFilter::default(),
+            tables: Vec::new(),
+            reader: None,
+            outdated: Outdated::default(),
+            was_read: false,
             has_tables: false,
         };
-        match Subscription::open(Some(NETFILTER), &[libc::NFNLGRP_NFTABLES as u32]) {
+        let mut rules = Subsystem::default();
+        match subscribe() {
             Ok(notifications) => {
-                let kernel = Channel::open(Some(NETFILTER))?;
-                nftables.sockets = Some(Sockets {
-                    kernel,
-                    notifications,
-                    filter: NotificationFilter::default(),
-                });
-                nftables.read();
+                nftables.kernel = Some(Channel::open(Some(NETFILTER))?);
+                nftables.notifications = Some(notifications);
+                nftables.outdated.is_all = true;
+                nftables.refresh(&mut rules);
             }
-            Err(Errno::PROTONOSUPPORT) => nftables.last_read.was_read = true,
+            Err(Errno::PROTONOSUPPORT) => nftables.was_read = true,
             Err(Errno::PERM | Errno::ACCESS) => {
-                if let Some(parent) = parent {
-                    nftables.last_read = parent.last_read.clone();
-                    nftables.has_tables = parent.has_tables;
+                if let Some((parent, its_rules)) = parent {
+                    (nftables.was_read, nftables.has_tables) = (parent.was_read, parent.has_tables);
+                    rules = its_rules.clone();
                 }
             }
             Err(error) => return Err(error),
         }
-        Ok(nftables)
+        Ok((nftables, rules))
     }
 
     /// No change to the rules would reach us.
     pub fn is_unsubscribed(&self) -> bool {
-        self.sockets.is_none()
+        self.notifications.is_none()
+    }
+
+    /// A subscription for a process that may not make one.
+    pub fn subscribe_for_another(&self) -> Result<Subscription> {
+        let notifications = subscribe()?;
+        NotificationFilter::default().adjust(notifications.as_fd(), &self.tables);
+        Ok(notifications)
+    }
+
+    pub fn adopt(&mut self, notifications: Subscription) {
+        self.notifications = Some(notifications);
     }
 
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.sockets.as_ref()?.notifications.as_fd())
+        Some(self.notifications.as_ref()?.as_fd())
     }
 
     pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let sockets = self.sockets.iter();
-        sockets.flat_map(|it| [it.kernel.as_fd(), it.notifications.as_fd()])
+        (self.kernel.iter().map(AsFd::as_fd)).chain(self.descriptor())
     }
 
-    pub fn refresh(&mut self) {
-        let Some(Sockets {
-            notifications,
-            filter,
-            ..
-        }) = &mut self.sockets
-        else {
+    /// Takes in the notifications.
+    pub fn drain(&mut self) {
+        let Some(notifications) = &mut self.notifications else {
             return;
         };
-        let mut changed = self.last_read.read_again;
-        let drained = notifications.drain(|message| changed |= filter.matters(message));
-        if changed || drained.is_err() {
-            self.read();
-        }
-    }
-
-    fn read(&mut self) {
-        let Some(Sockets {
-            kernel,
-            notifications,
-            filter,
-        }) = &mut self.sockets
-        else {
-            return;
-        };
-        let mut may_vanish = false;
-        let reading = foreign_tables(kernel).and_then(|tables| {
-            filter.adjust(notifications.as_fd(), &tables);
-            self.has_tables = !tables.is_empty();
-            may_vanish = tables.iter().any(Table::may_vanish);
-            judge(kernel, &tables)
+        let drained = notifications.drain(|message| {
+            if self.filter.matters(message) {
+                self.outdated.note(message);
+            }
         });
-        self.last_read.record("the nftables ruleset", reading);
-        self.last_read.read_again |= may_vanish && self.last_read.verdicts != Verdicts::default();
+        self.outdated.is_all |= drained.is_err();
     }
-}
 
-fn dump(message: i32, family: u8) -> Request {
-    Request::dump(message_kind(message), &[family, 0, 0, 0])
-}
-
-fn foreign_tables(kernel: &mut Channel) -> Result<Vec<Table>> {
-    let parse = |message: Message<'_>| Table::parse(message).filter(|table| !table.is_ours());
-    match kernel.ask(dump(libc::NFT_MSG_GETTABLE, 0), parse) {
-        // The kernel has netfilter, but no nftables.
-        Err(Errno::INVAL | Errno::OPNOTSUPP) => Ok(Vec::new()),
-        other => other,
+    /// Someone else has read the rules since the last [`drain`](Self::drain).
+    pub fn note_replaced(&mut self) {
+        (self.reader, self.outdated) = (None, Outdated::default());
+        self.was_read = true;
     }
-}
 
-fn judge(kernel: &mut Channel, tables: &[Table]) -> Result<Verdicts> {
-    let mut verdicts = Verdicts::default();
-    if tables.is_empty() {
-        return Ok(verdicts);
-    }
-    let chains = kernel.ask(dump(libc::NFT_MSG_GETCHAIN, 0), BaseChain::parse)?;
-    for (ipv6, verdict) in [false, true].into_iter().zip(&mut verdicts) {
-        for table in tables {
-            if verdict.is_none() {
-                *verdict = judge_table(kernel, table, &chains, ipv6)?;
+    /// Returns whether the rules changed.
+    pub fn refresh(&mut self, rules: &mut Subsystem) -> bool {
+        self.drain();
+        if let Some(reader) = &self.reader {
+            reader.note_expired(&mut self.outdated);
+            if self.tables.iter().any(Table::may_vanish) {
+                self.outdated.is_all |= self.foreign_tables().as_ref() != Ok(&self.tables);
             }
         }
+        let mut has_changed = false;
+        for _ in 0..MOST_READINGS {
+            if self.outdated.is_nothing() {
+                break;
+            }
+            match self.read(rules) {
+                Ok(differs) => has_changed |= differs,
+                Err(error) => {
+                    let why = Filtering::unreadable("the nftables ruleset", error);
+                    (self.reader, self.outdated.is_all) = (None, error != Errno::PERM);
+                    return super::replace(rules, Subsystem::unreadable(why)) | has_changed;
+                }
+            }
+            self.drain();
+        }
+        has_changed
     }
-    Ok(verdicts)
+
+    fn read(&mut self, rules: &mut Subsystem) -> Result<bool> {
+        let outdated = std::mem::take(&mut self.outdated);
+        if let (Some(reader), Some(kernel)) = (&mut self.reader, &mut self.kernel)
+            && let Some(has_changed) = reader.update(kernel, rules, &outdated)?
+        {
+            return Ok(has_changed);
+        }
+        self.tables = self.foreign_tables()?;
+        self.has_tables = !self.tables.is_empty();
+        if let Some(notifications) = &self.notifications {
+            self.filter.adjust(notifications.as_fd(), &self.tables);
+        }
+        let (reader, new) =
+            Reader::read_all(self.kernel.as_mut().ok_or(Errno::PERM)?, &self.tables)?;
+        (self.reader, self.was_read) = (Some(reader), true);
+        Ok(super::replace(rules, new))
+    }
+
+    fn foreign_tables(&mut self) -> Result<Vec<Table>> {
+        let parse = |message: Message<'_>| Table::parse(message).filter(|table| !table.is_ours());
+        let request = Request::dump(message_kind(libc::NFT_MSG_GETTABLE), &[0; 4]);
+        match self.kernel.as_mut().ok_or(Errno::PERM)?.ask(request, parse) {
+            // The kernel has netfilter, but no nftables.
+            Err(Errno::INVAL | Errno::OPNOTSUPP) => Ok(Vec::new()),
+            other => other,
+        }
+    }
 }
 
-/// Reads chain by chain, and stops at the first finding: a cluster node has 100,000 rules.
-fn judge_table(
-    kernel: &mut Channel,
-    table: &Table,
-    chains: &[BaseChain],
-    ipv6: bool,
-) -> Result<Option<Filtering>> {
-    let Some(family) = table.family_for(ipv6) else {
-        return Ok(None);
-    };
-    let finding = |chain: &[u8], fault: &str| {
-        let (chain, table) = (chain.escape_ascii(), table.name.escape_ascii());
-        Some(Filtering(format!(
-            "nftables chain \"{chain}\" of table {family} \"{table}\" {fault}"
-        )))
-    };
-    let mut effects_of = |chain: &Vec<u8>| {
-        let request = dump(libc::NFT_MSG_GETRULE, table.family)
-            .with(NFTA_RULE_TABLE, &[&table.name[..], &[0]].concat())
-            .with(NFTA_RULE_CHAIN, &[&chain[..], &[0]].concat());
-        kernel.ask(request, |rule| {
-            Some(expression::effect(
-                rule.split::<4>()?.1.get(NFTA_RULE_EXPRESSIONS)?,
-                ipv6,
-            ))
-        })
-    };
-    let mut harmless = HashSet::new();
-    for base in chains
-        .iter()
-        .filter(|c| c.family == table.family && c.table == table.name)
-    {
-        if base.drops_by_default {
-            return Ok(finding(&base.name, "drops by default"));
-        }
-        if let Some(chain) = find_acting(base.name.clone(), &mut harmless, &mut effects_of)? {
-            return Ok(finding(&chain, "has a rule that filters or alters TCP"));
-        }
-    }
-    Ok(None)
+fn subscribe() -> Result<Subscription> {
+    Subscription::open(Some(NETFILTER), &[libc::NFNLGRP_NFTABLES as u32])
 }

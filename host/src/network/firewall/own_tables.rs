@@ -15,8 +15,6 @@ const OUR_PREFIXES: [&[u8]; 2] = [b"warmwire", b"softverbs"];
 
 const NEW_TABLE: u16 = message_kind(libc::NFT_MSG_NEWTABLE);
 const NEW_GENERATION: u16 = message_kind(libc::NFT_MSG_NEWGEN);
-const NEW_ELEMENT: u16 = message_kind(libc::NFT_MSG_NEWSETELEM);
-const DELETED_ELEMENT: u16 = message_kind(libc::NFT_MSG_DELSETELEM);
 
 /// The first attribute of every message about a table or its contents is the table's name.
 const TABLE_ATTRIBUTE: u16 = 1;
@@ -27,7 +25,7 @@ pub fn has_our_name(table: &[u8]) -> bool {
     OUR_PREFIXES.iter().any(|prefix| table.starts_with(prefix))
 }
 
-/// Tells the notifications that could change a verdict from the rest.
+/// Tells the notifications that could change a judgement from the rest.
 #[derive(Default)]
 pub struct NotificationFilter {
     /// No foreign table has a name like ours, so a notification can be skipped by its table's name.
@@ -49,8 +47,7 @@ impl NotificationFilter {
 
     pub fn matters(&self, message: Message<'_>) -> bool {
         match message.kind {
-            // We take any set to match, whatever it holds.
-            NEW_GENERATION | NEW_ELEMENT | DELETED_ELEMENT => false,
+            NEW_GENERATION => false,
             NEW_TABLE => !Table::parse(message).is_some_and(|table| table.is_ours()),
             _ => {
                 let table = message

@@ -218,7 +218,9 @@ impl State {
             let packet = frame
                 .get(warmwire_ring::ETHERNET_HEADER..)
                 .unwrap_or_default();
-            let _ = host.keeper.forward(interface, packet);
+            if self.lane.admits(flow, packet, true) {
+                let _ = host.keeper.forward(interface, packet);
+            }
         }
     }
 

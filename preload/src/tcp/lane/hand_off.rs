@@ -140,7 +140,8 @@ fn restore(state: &mut State, snapshot: &Snapshot, socket: BorrowedFd) -> bool {
     let placement = Placement {
         interface: lane.interface.index,
     };
-    let outcome = lane.host.keeper.restore(socket, snapshot, &placement);
+    let restore = || lane.host.keeper.restore(socket, snapshot, &placement);
+    let outcome = super::firewall::with_tracking(state, snapshot, restore);
     match &outcome {
         Ok(()) => {
             state.unmatched.note_handed_off(lane, flow);

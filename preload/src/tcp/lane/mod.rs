@@ -5,6 +5,7 @@ mod addresses;
 mod arrivals;
 pub mod asymmetry;
 mod connections;
+mod firewall;
 mod group_page;
 mod hand_off;
 mod paths;
@@ -21,6 +22,7 @@ use std::ops::Deref;
 pub use accept_queues::QueueSettings;
 pub use addresses::check_source;
 pub use connections::Connection;
+pub use firewall::forget_closed;
 pub use group_page::GroupPage;
 pub use hand_off::hand_off_unaccepted;
 pub use slices::Slices;
@@ -93,6 +95,7 @@ impl TcpLane {
 
     /// Does what is too slow for the program's threads.
     pub fn do_work(&self) {
+        self.forget_ended_entries();
         self.grow_port_pool_or_log();
         unmatched::exempt_kernel_flows(self);
         self.remove_flow_rules();
@@ -107,6 +110,7 @@ impl TcpLane {
             locked.stack.guard_memory(heap::has_room);
         }
         drop(locked);
+        self.hand_off_affected();
         unmatched::forget_ended_flows(self);
         self.remove_flow_rules();
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 use warmwire_host::network::Route;
-use warmwire_ring::{Outgoing, Received};
+use warmwire_ring::{ETHERNET_HEADER, Outgoing, Received};
 use warmwire_stack::{
     Config, ConnectionId, Event, Flow, ListenerId, MacAddress, Offloads, Options, Readiness, Stack,
     Verdict,
@@ -15,6 +15,7 @@ use super::accept_queues::AcceptQueues;
 use super::arrivals::Arrivals;
 use super::asymmetry::Held;
 use super::connections::{Connection, Connections};
+use super::firewall;
 use super::hand_off::{self, SpareDescriptor};
 use super::paths::Paths;
 use super::port_pool::PortPool;
@@ -46,6 +47,7 @@ pub struct State {
     pub(super) unmatched: Unmatched,
     pub(super) arrivals: Arrivals,
     pub(super) candidates: &'static Candidates,
+    pub(super) firewall: firewall::Pending,
     pub(super) spare: SpareDescriptor,
     /// Connections that have a steering rule of their own.
     pub(super) flow_rules: usize,
@@ -85,6 +87,7 @@ impl State {
             unmatched: Unmatched::default(),
             arrivals: Arrivals::default(),
             candidates: tcp.candidates,
+            firewall: firewall::Pending::default(),
             spare: SpareDescriptor::new(),
             flow_rules: 0,
         }
@@ -102,14 +105,19 @@ impl State {
             return Err(Reason::Interface);
         }
         let path = self.paths.to(&mut self.lane.host.network.lock(), route);
-        self.ports.find(self.lane, |port| {
+        let mut verdict = Ok(());
+        let found = self.ports.find(self.lane, |port| {
             let local = SocketAddr::new(route.source, port);
             let flow = Flow { local, remote };
+            verdict = self.lane.may_connect(&flow);
             match self.unmatched.is_kernels(&flow) {
+                // This error ends the search.
+                _ if verdict.is_err() => Err(warmwire_stack::ConnectError::NoMemory),
                 true => Err(warmwire_stack::ConnectError::FlowInUse),
                 false => self.stack.connect(now, flow, path, options),
             }
-        })
+        });
+        verdict.and(found)
     }
 
     /// Whether the rules cover a local address.
@@ -236,10 +244,8 @@ impl State {
         flow: Flow,
         mac: MacAddress,
     ) {
-        let host = self.lane.host;
-        host.catch_up();
-        // Passed on, it would come from loopback and evade the new rules. Its repeat will not.
-        if host.is_filtered(flow.local.is_ipv6()) {
+        self.lane.host.catch_up();
+        if !self.lane.admits_client(&flow, &frame[ETHERNET_HEADER..]) {
             return;
         }
         let is_ours = self.has_address(flow.local.ip())
@@ -356,7 +362,12 @@ impl Protocol for State {
             match event {
                 Event::Ready { id, woken } => self.wake_connection(port, id, woken),
                 Event::Acceptable(listener) => self.announce_clients(port, listener),
-                Event::Released(flow) => self.connections.release(&flow),
+                Event::Released(flow) => {
+                    self.connections.release(&flow);
+                    if self.flow_rules > 0 {
+                        self.firewall.note_released(self.lane, &flow);
+                    }
+                }
             }
         }
     }

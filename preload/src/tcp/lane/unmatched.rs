@@ -47,7 +47,9 @@ impl Unmatched {
             return;
         }
         let packet = frame.get(ETHERNET_HEADER..).unwrap_or_default();
-        if let Err(error) = lane.host.keeper.forward(lane.interface.index, packet) {
+        if lane.admits(&flow, packet, passage.is_some())
+            && let Err(error) = lane.host.keeper.forward(lane.interface.index, packet)
+        {
             tracing::trace!("cannot pass a frame of {flow} to the kernel: {error}");
         }
         if passage.is_none() || !lane.capabilities.steals {
@@ -167,10 +169,14 @@ fn carried_by_a_process(lane: &Lane, flows: &[Flow]) -> Vec<Flow> {
     }
 }
 
+/// Masquerading may have given one of our ports to a container's connection, which needs an exemption
+/// too: its frames can be too long to pass on.
 fn kernel_has(lane: &Lane, flow: &Flow) -> Option<bool> {
-    lane.host
-        .diag
-        .lock()
-        .has_connection(flow, lane.interface.index)
-        .ok()
+    let (host, interface) = (lane.host, lane.interface.index);
+    let has_socket = host.diag.lock().has_connection(flow, interface).ok()?;
+    let is_translated = || {
+        let entry = host.network.lock().tracked(&host.keeper, flow);
+        entry.is_ok_and(|entry| entry.is_some_and(|it| it.is_translated))
+    };
+    Some(has_socket || (!lane.capabilities.steals && is_translated()))
 }

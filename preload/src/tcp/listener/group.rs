@@ -179,7 +179,7 @@ impl Group {
             listener.backlog = start::backlog(&listener.attributes);
             listens |= listener.backlog.is_some();
         }
-        let obstacle = self.find_obstacle(host, registry, own.obstacle);
+        let obstacle = self.find_obstacle(tcp, host, registry, own.obstacle);
         self.set_obstacle(&mut own, obstacle);
         let takes_clients = self.is_member.load(Relaxed) && listens && obstacle.is_none();
         own.slot = self.share.keep_slot(own.slot, takes_clients);
@@ -259,19 +259,19 @@ impl Group {
 
     fn find_obstacle(
         &self,
+        tcp: &Tcp,
         host: &Host,
         registry: &Registry,
         known: Option<Reason>,
     ) -> Option<Reason> {
-        let is_filtered = (self.address.ipv4 && host.is_filtered(false))
-            || (self.address.ipv6 && host.is_filtered(true));
+        let firewall = super::firewall::obstacle(self, tcp, host);
         let is_balanced = sys::now().as_nanos() < self.share.page.balanced_until().load(Relaxed);
         let shared = self.share.obstacle();
         match known {
             Some(Reason::Steering) => known,
             // The process that withdrew the listener knows the option's name too.
             _ if shared.is_some() => known.filter(|_| known == shared).or(shared),
-            _ if is_filtered => Some(Reason::Firewall),
+            _ if firewall.is_some() => firewall,
             _ if self.has_overlap(host, registry) => Some(Reason::Overlap),
             _ => is_balanced.then_some(Reason::Balanced),
         }

@@ -6,6 +6,7 @@
 
 mod accept;
 mod deliveries;
+mod firewall;
 mod group;
 mod habits;
 mod overflow;

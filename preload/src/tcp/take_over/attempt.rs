@@ -11,6 +11,7 @@ use warmwire_stack::Flow;
 
 use super::{Candidate, leave_to_kernel};
 use crate::descriptors::{Reason, totals};
+use crate::lane::TRANSLATED;
 use crate::sys::sync::Arc;
 use crate::sys::{self, Instant, heap, kernel, thread};
 use crate::tcp::lane::TcpLane;
@@ -66,6 +67,9 @@ impl From<Reason> for Setback {
     fn from(reason: Reason) -> Self {
         match reason.kind() {
             Reason::Local | Reason::Rule => Self::Lasting(Some(reason), reason.to_string()),
+            Reason::Firewall if reason.name() == Some(TRANSLATED) => {
+                Self::Lasting(Some(reason), reason.to_string())
+            }
             _ => Self::passing(reason),
         }
     }
@@ -189,6 +193,7 @@ fn judge<'a>(
     if needs_rule_check {
         rule_file::check_client(host, flow.remote, flow.local.ip())?;
     }
+    host.may_take_over(&flow, route.interface)?;
     let lanes = || (tcp.lanes()).filter(|lane| lane.interface.index == route.interface);
     let lane =
         lanes().nth(usize::from(flow.remote.port() ^ flow.local.port()) % lanes().count().max(1));

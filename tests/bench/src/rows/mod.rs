@@ -2,6 +2,7 @@
 
 mod bulk;
 mod endurance;
+mod firewall;
 mod instructions;
 mod latency;
 mod neighbours;
@@ -52,6 +53,7 @@ pub static ROWS: &[Row] = &[
     row("idle-connections", "15,000 connections, 50 of them busy", scale::idle_connections),
     row("epoll", "epoll_wait with 10 and 10,000 idle sockets", scale::epoll),
     row("routes", "Connects with one route and with 10,000", scale::routes),
+    row("firewall", "Connects behind no rules, behind 5,000 services, and where the kernel must make them", firewall::connects),
     row("threads", "Eight busy threads on two cores", scale::threads),
     row("lanes", "Two threads, with a lane each and with one for both", scale::lanes),
     row("shell", "A loop of commands that open no socket", overhead::shell),

@@ -2,7 +2,7 @@
 //! change the network between them. It answers each with a line: `ok ...`, or `errno N`.
 
 use std::fs::File;
-use std::io::{self, BufRead};
+use std::io::{self, BufRead, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::thread;
@@ -56,6 +56,16 @@ impl Puppet {
             ["stream", len] => traffic::stream_through(self.stream()?, parse(len)?)?,
             ["sizes", least, most] => {
                 traffic::every_size(self.stream()?, parse(least)?..=parse(most)?)?
+            }
+            ["write", len] => self.stream()?.write_all(&traffic::pattern(parse(len)?))?,
+            ["echo"] => {
+                let stream = self.stream()?.try_clone()?;
+                thread::spawn(move || traffic::echo(&stream));
+            }
+            // Sends the connection to the kernel for good.
+            ["fdopen"] => {
+                // SAFETY: the mode is a C string. The stream is never used or closed.
+                unsafe { libc::fdopen(self.stream()?.as_raw_fd(), c"r".as_ptr()) };
             }
             ["mss"] => {
                 return Ok(socket2::SockRef::from(self.stream()?)

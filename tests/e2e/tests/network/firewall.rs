@@ -19,7 +19,7 @@ const REASON: &str = "WARMWIRE_BYPASS_FIREWALL";
 fn close_port(host: &Host, hook: &str) {
     host.sh(&format!(
         "nft 'add table inet wall; add chain inet wall gate {{ type filter hook {hook} priority 0; }}
-              add rule inet wall gate tcp dport 7000 tcp flags == syn reject with tcp reset'"
+              add rule inet wall gate tcp dport 7000 tcp flags & (syn|ack) == syn reject with tcp reset'"
     ));
 }
 
@@ -36,7 +36,7 @@ fn a_closed_port_stays_closed_unless_the_user_says_otherwise(backend: Backend) {
     for target in [V4, V6] {
         client.fails(&format!("connect {target}"), ECONNREFUSED);
     }
-    carried(&net.server, Kernel, || client.calls("198.51.100.2:7001"));
+    carried(&net.server, backend, || client.calls("198.51.100.2:7001"));
     server.logs("gate");
     server.logs(REASON);
     server.process.wait().success();
@@ -135,9 +135,10 @@ fn a_legacy_rule_that_is_added_later_is_found() {
             return skip("legacy iptables does not work here");
         }
         net.client
-            .sh("iptables-legacy -w -A OUTPUT -p tcp --dport 1 -j DROP");
-        client.logs(REASON);
-        client.calls_on(Kernel, V4);
+            .sh("iptables-legacy -w -A OUTPUT -p tcp --dport 7000 -j REJECT");
+        client.logs("chain OUTPUT of table filter");
+        client.fails(&format!("connect {V4}"), ECONNREFUSED);
+        client.calls(V6);
     });
 }
 
@@ -157,8 +158,8 @@ fn a_worker_that_dropped_root_follows_the_firewall() {
         // The parent has the XDP queues, and passes the rest to the worker's packet socket.
         client.comes_to_reach(V4, &net.server, backend);
         close_port(&net.server, "input");
-        worker.logs("the listener on port 7000 goes to the kernel");
         client.fails(&format!("connect {V4}"), ECONNREFUSED);
+        worker.logs("the listener on port 7000 goes to the kernel");
         open_port(&net.server);
         client.comes_to_reach(V4, &net.server, backend);
     });
