@@ -69,6 +69,16 @@ fn talk_until_taken_over(ours: &Socket, peer: &Socket) {
     until_taken_over(ours, || exchange(ours, peer));
 }
 
+/// The same in a process that was given the connection. Its parent's XDP program may go on taking the
+/// frames, and passing them to the kernel.
+#[track_caller]
+fn talk_as_heir(ours: &Socket, peer: &Socket) {
+    match std::env::var("WARMWIRE_BACKEND").as_deref() {
+        Ok("xdp") => (0..1000).for_each(|_| exchange(ours, peer)),
+        _ => talk_until_taken_over(ours, peer),
+    }
+}
+
 /// Talks for several times as long as a take-over needs.
 fn talk_in_vain(ours: &Socket, peer: &Socket) {
     for _ in 0..100 {
@@ -180,7 +190,7 @@ fn a_forked_child_gets_it(net: Net) {
     let (ours, peer) = net.connection();
     let child = Child::fork(|| {
         ours.set(SOL_TCP, TCP_NODELAY, 1).must();
-        talk_until_taken_over(&ours, &peer);
+        talk_as_heir(&ours, &peer);
         ours.write(b"last").must();
     });
     see!(
@@ -194,7 +204,7 @@ fn a_forked_child_gets_it(net: Net) {
 fn a_grandchild_gets_it(net: Net) {
     let (ours, peer) = net.connection();
     let child = Child::fork(|| {
-        let grandchild = Child::fork(|| talk_until_taken_over(&ours, &peer));
+        let grandchild = Child::fork(|| talk_as_heir(&ours, &peer));
         call!(close(ours.fd)).must();
         see!(grandchild.wait());
     });
@@ -246,7 +256,7 @@ fn worker(work: impl FnOnce(Socket, Socket)) -> (Child, Socket) {
 
 fn a_worker_that_is_given_it_gets_it(net: Net) {
     let (child, channel) = worker(|ours, peer| {
-        talk_until_taken_over(&ours, &peer);
+        talk_as_heir(&ours, &peer);
         see!(ours.get(SOL_TCP, TCP_NODELAY), ours.fcntl(F_GETFL, 0));
         // With Nagle's algorithm, the second would wait for an acknowledgement that never comes.
         peer.deafen();

@@ -43,7 +43,7 @@ fn segments_received(stage: &Stage) -> u64 {
 }
 
 /// Keeps an endless client running until the server's kernel has sent at most 5% of all segments.
-/// Without the library, proves that it sends most of them.
+/// Without the library, proves that it sends most of them; and so on `xdp`, where the parent has the queues.
 #[track_caller]
 fn assert_taken_over(stage: &Stage, client: &mut Command) {
     let count = || {
@@ -54,14 +54,15 @@ fn assert_taken_over(stage: &Stage, client: &mut Command) {
     };
     let (before, mut client) = (count(), Process::spawn(client));
     let mut share = (0, 0);
+    let takes_over = matches!(stage.server.backend, Backend::Packet | Backend::Verbs);
     client.wait_until("the server is offloaded", |_| {
         let now = count();
         let (all, kernel) = (now.0 - before.0, now.1 - before.1);
         share = (kernel, all);
-        all > 4000 && (20 * kernel <= all || !stage.server.offloads())
+        all > 4000 && (20 * kernel <= all || !takes_over)
     });
     println!("the kernel sent {} of {} segments", share.0, share.1);
-    assert_eq!(2 * share.0 < share.1, stage.server.offloads());
+    assert_eq!(2 * share.0 < share.1, takes_over);
     assert_eq!(client.stderr(), "");
 }
 
