@@ -51,7 +51,7 @@ With `WARMWIRE_REQUIRE=all`, each refused call logs one line with the reason, an
 |---|---|
 | To or on loopback; a `connect` to another address of this host | Works: no card could carry it |
 | That the rule file keeps on the kernel | Works. Use a rule for any exception |
-| Whose handshake the kernel makes for a firewall or for want of a steered port, and that the library takes over once it is busy | Works. The connection stays on the kernel while it is idle, or if the take-over fails |
+| Whose handshake the kernel makes for a firewall, for a shared listener or for want of a steered port, and that the library takes over once it is busy | Works. The connection stays on the kernel while it is idle, or if the take-over fails |
 | On the kernel for any other reason, such as an option, a route, a translation or a sandbox | Fails with `EPERM` |
 
 Nothing else fails. An open connection or listener may still be handed off, `accept` returns what the

@@ -57,8 +57,13 @@ pub fn check_listener(fd: RawFd) -> Result<()> {
         true => own_process().and_then(|process| obstacle(&process.table.hold(fd)?)),
         false => Some(reason_for(fd)),
     };
-    let is_lasting =
-        |&reason: &Reason| reason != Reason::FirewallHandshake && !is_permitted(reason);
+    // The kernel only makes these clients' handshakes.
+    let passing = [
+        Reason::FirewallHandshake,
+        Reason::Balanced,
+        Reason::UnknownHolder,
+    ];
+    let is_lasting = |&reason: &Reason| !passing.contains(&reason) && !is_permitted(reason);
     let Some(reason) = reason.filter(is_lasting) else {
         return Ok(());
     };
