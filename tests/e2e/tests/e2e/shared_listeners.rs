@@ -77,8 +77,9 @@ fn a_passed_listener_is_offloaded_and_keeps_its_options(backend: Backend) {
     heir.wait_for_output("received");
     resume(&mut sender);
     sender.wait_for_output("closed");
-    let ruled =
-        || backend == Backend::Kernel || stage.server.sh("nft list ruleset").contains(" . 7000 . ");
+    let ruled = || {
+        backend == Backend::Kernel || stage.server.sh("nft list ruleset").contains("dport 7000 ")
+    };
     wait_until("the heir steers", ruled);
     let _first = stage.connect();
     heir.wait_for_output("no delay true, keepalive 77s, send buffer 60000, timeout 5s\n");
