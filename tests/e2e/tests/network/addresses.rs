@@ -1,7 +1,7 @@
 //! Addresses that come late, and those that belong to another interface.
 
 use warmwire_harness::Backend::{self, Kernel};
-use warmwire_harness::{Process, on_each_backend};
+use warmwire_harness::{Process, on_each_backend, wait_until};
 
 use crate::changes::hasten_neighbours;
 use crate::rig::*;
@@ -12,6 +12,7 @@ on_each_backend!(
     a_service_address_on_loopback_is_offloaded_and_answers_no_arp,
     a_listener_is_offloaded_on_the_one_address_that_it_names_among_many,
     another_interfaces_address_is_offloaded_for_listeners,
+    with_two_uplinks_a_borrowed_source_is_taken_over,
 );
 
 fn a_program_that_starts_before_its_address_is_offloaded_later(backend: Backend) {
@@ -117,6 +118,25 @@ fn another_interfaces_address_is_offloaded_for_listeners(backend: Backend) {
     let _server = Puppet::serving(&net.server, backend);
     let call = || carried(&net.server, backend, || client.calls(FAR_V4));
     leaving_by(&net.server, "eth0", call);
+}
+
+fn with_two_uplinks_a_borrowed_source_is_taken_over(backend: Backend) {
+    let net = backend.pair();
+    add_second_link(&net.client, &net.server);
+    net.client.sh("ip address add 203.0.113.80 dev lo");
+    net.server.sh("
+        ip route add 203.0.113.80 via 198.51.100.1; ip route add 203.0.113.1 via 198.51.100.1");
+    let _server = Puppet::serving(&net.server, Kernel);
+    let mut client = Puppet::start(&net.client, backend);
+    for (opens, source) in (1..).zip(["203.0.113.80", "203.0.113.1"]) {
+        client.must(&format!("connect {V4} from {source}"));
+        assert_eq!(net.client.tcp_counters().active_opens, opens);
+        wait_until("it is taken over", || {
+            let before = net.client.tcp_counters();
+            client.must("talk");
+            (net.client.tcp_counters() - before).is_offloaded() == (backend != Kernel)
+        });
+    }
 }
 
 #[test]
