@@ -114,9 +114,10 @@ fn a_listener_hears_only_its_own_address_and_interface(backend: Backend) {
 fn answers_that_come_by_another_interface_reach_the_program() {
     side_by_side(|backend| {
         // With a lane there too, its answer may be seen before the SYN is given up.
-        for (interfaces, reason) in [
-            ("eth0", "its SYN got no answer"),
-            ("eth0,eth1", "on another interface"),
+        // That lane also takes the client, whose frames use eth1 both ways.
+        for (interfaces, reason, acceptor) in [
+            ("eth0", "its SYN got no answer", Kernel),
+            ("eth0,eth1", "on another interface", backend),
         ] {
             let net = backend.pair();
             add_second_link(&net.client, &net.server);
@@ -128,7 +129,7 @@ fn answers_that_come_by_another_interface_reach_the_program() {
             near.must(&format!("connect {V4}"));
             near.talks_on(Kernel);
             near.logs(reason);
-            carried(&net.client, Kernel, || far.calls(NEAR_V4));
+            carried(&net.client, acceptor, || far.calls(NEAR_V4));
         }
     });
 }
