@@ -3,6 +3,7 @@
 
 mod addresses;
 mod changes;
+mod containers;
 mod drivers;
 mod errors;
 mod faults;
