@@ -122,7 +122,7 @@ fn serve_rsync(stage: &Stage) {
     let (files, port) = (stage.path("files"), format!("--port={PORT}"));
     std::fs::create_dir(&files).unwrap();
     stage.write("files/pattern", pattern(LEN));
-    (File::create(stage.path("files/endless")).and_then(|file| file.set_len(1 << 36))).unwrap();
+    (File::create(stage.path("files/endless")).and_then(|file| file.set_len(1 << 33))).unwrap();
     let module = format!("log file = /dev/stderr\nreverse lookup = no\n[files]\npath = {files}\n");
     let configuration = format!("--config={}", stage.write("rsyncd.conf", module));
     let mut daemon = stage.server.program("rsync");
