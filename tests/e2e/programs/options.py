@@ -1,5 +1,6 @@
 """options.py ROLE HOST PORT: sockets whose options the tests look at."""
 
+import os
 import socket
 import struct
 import sys
@@ -51,8 +52,16 @@ def unsupported(address):
 role, address = sys.argv[1], (sys.argv[2], int(sys.argv[3]))
 if role == "call":
     nagle(lambda: socket.create_connection(address))
-elif role == "serve":
+elif role == "pass-on":
     listener = socket.create_server(address)
+    listener.set_inheritable(True)
+    os.environ.update(WARMWIRE_TCP_NODELAY="1", LISTENER=str(listener.fileno()))
+    os.execv(sys.executable, [sys.executable, sys.argv[0], "serve", *sys.argv[2:]])
+elif role == "serve":
+    if "LISTENER" in os.environ:
+        listener = socket.socket(fileno=int(os.environ["LISTENER"]))
+    else:
+        listener = socket.create_server(address)
     print("listening", flush=True)
     nagle(lambda: listener.accept()[0])
 else:

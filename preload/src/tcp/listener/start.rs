@@ -13,6 +13,7 @@ use super::{Group, Listener, Registry};
 use crate::descriptors::Reason;
 use crate::readiness::SourceSet;
 use crate::sys::kernel;
+use crate::sys::settings::settings;
 use crate::sys::sync::{Arc, MutexGuard};
 use crate::tcp::attributes::Attributes;
 use crate::tcp::read_back;
@@ -80,6 +81,9 @@ pub fn prepare<'a>(tcp: &'a Tcp, socket: &Attributes) -> Result<Prepared<'a>, Re
 pub fn adopt(tcp: &Tcp, mut attributes: Attributes, arrival: Arrival) -> Result<usize, Reason> {
     let host = tcp.open_host().ok_or(Reason::NoOffload)?;
     let options = read_back::options(host, attributes.file.fd_to_poll(), &mut attributes)?;
+    if settings().tcp_nodelay {
+        attributes.switch_nagle_off();
+    }
     // Without the others' share, the delivery stands, and so they too leave clients to the kernel.
     let find = |name: &Name| Share::find(name).or_else(|_| Share::new(name, None));
     let mut prepared = find_group(tcp, &attributes, find)?;

@@ -65,6 +65,16 @@ fn the_setting_switches_nagle_off_for_accepted_connections() {
     stage.server.assert_began_offloaded();
 }
 
+/// The listener was made without the setting, as a service manager's is.
+#[test]
+fn the_setting_switches_nagle_off_behind_an_inherited_listener() {
+    let stage = Stage::server_on(Backend::Packet);
+    let mut server = Process::spawn(&mut program(&stage, &stage.server, "pass-on"));
+    server.wait_for_output("listening");
+    answer(|| stage.connect());
+    assert_nagle_is_off(&server.wait().success().stdout);
+}
+
 #[test]
 fn the_reason_names_the_option_or_flag() {
     let stage = Stage::client_on(Backend::Packet);
