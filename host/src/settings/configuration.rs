@@ -15,6 +15,8 @@ pub struct Configuration {
     pub tcp_nodelay: bool,
     /// Beyond [`Settings::require`]: a `connect` or `listen` that would stay on the kernel fails.
     pub require_all: bool,
+    /// The user vouches that io_uring requests which we cannot see leave sockets alone.
+    pub trust_io_uring: bool,
 }
 
 impl From<Settings> for Configuration {

@@ -39,7 +39,7 @@ impl Setting {
 }
 
 /// Every setting. The profile is first because it resets all the others.
-pub static TABLE: [Setting; 15] = [
+pub static TABLE: [Setting; 16] = [
     Setting {
         name: "WARMWIRE_PROFILE",
         values: "`default`, `latency`, `throughput` or `efficient`",
@@ -189,6 +189,15 @@ pub static TABLE: [Setting; 15] = [
         needs_trust: true,
         parse: |all, text| word(SWITCH, text).map(|on| all.bypass_firewall = on),
         print: |all| word_for(SWITCH, &all.bypass_firewall).into(),
+    },
+    Setting {
+        name: "WARMWIRE_TRUST_IO_URING",
+        values: "`0` or `1`",
+        help: "Offload although the library cannot see the program's io_uring requests. Those must \
+               then never name a TCP socket or an epoll set.",
+        needs_trust: true,
+        parse: |all, text| word(SWITCH, text).map(|on| all.trust_io_uring = on),
+        print: |all| word_for(SWITCH, &all.trust_io_uring).into(),
     },
     Setting {
         name: "WARMWIRE_VERBS_LIBRARY",

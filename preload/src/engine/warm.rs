@@ -52,6 +52,10 @@ pub(super) enum Obstacle {
         "netlink sockets are refused; in a systemd unit, add RestrictAddressFamilies=AF_NETLINK AF_PACKET"
     )]
     NoNetlink,
+    #[error(
+        "the program can use io_uring without libc or liburing.so; if it never does so on a socket, set WARMWIRE_TRUST_IO_URING=1"
+    )]
+    BuiltInIoUring,
     #[error("the hard limit on open files is {0}; raise it to {LEAST_OPEN_FILES} or more")]
     FewDescriptors(u64),
     #[error(
@@ -153,6 +157,9 @@ impl Process {
         }
         if lineage.door.is_none() {
             check_hand_off(kernel::has_capability(CapabilitySet::NET_ADMIN))?;
+        }
+        if sys::io_uring::is_built_in() {
+            return Err(Obstacle::BuiltInIoUring);
         }
         if let Some(limit @ ..LEAST_OPEN_FILES) = getrlimit(Resource::Nofile).maximum {
             return Err(Obstacle::FewDescriptors(limit));

@@ -3,10 +3,12 @@
 //! Requests lie in memory that the program shares with the kernel. We can read them when it calls
 //! liburing's shared library or `syscall()`, but not if it enters the kernel by itself.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::arch;
 use super::objects::{self, Object};
+use super::settings::settings;
 
 /// liburing's functions that submit. Each is hooked.
 const SUBMITTING: [&[u8]; 8] = [
@@ -20,7 +22,7 @@ const SUBMITTING: [&[u8]; 8] = [
     b"io_uring_submit_and_wait_timeout",
 ];
 
-pub const OWN_CALLS: &str = "the program submits to io_uring without libc or liburing.so";
+const OWN_CALLS: &str = "without libc or liburing.so; see WARMWIRE_TRUST_IO_URING";
 
 static IS_EXPECTED: AtomicBool = AtomicBool::new(false);
 
@@ -37,8 +39,19 @@ pub(super) fn is_liburing(object: &Object) -> bool {
     object.file_name().starts_with(b"liburing")
 }
 
-pub(super) fn enters_by_itself(object: &Object) -> bool {
-    (object.code()).any(|code| arch::has_system_call(code, libc::SYS_io_uring_enter as u32))
+fn enters_by_itself(object: &Object) -> bool {
+    let enters = |code| arch::has_system_call(code, libc::SYS_io_uring_enter as u32);
+    !settings().trust_io_uring && object.code().any(enters)
+}
+
+/// Whether the executable could set a ring up and use it unseen, as with liburing linked statically.
+pub fn is_built_in() -> bool {
+    static FOUND: OnceLock<bool> = OnceLock::new();
+    *FOUND.get_or_init(|| {
+        let mut found = false;
+        objects::each(|it| found |= it.file_name().is_empty() && enters_by_itself(&it));
+        found
+    })
 }
 
 /// Why we might miss requests on a ring that is being set up, through liburing or not.
@@ -70,7 +83,8 @@ pub fn find_blind_spot(through_liburing: bool) -> Option<&'static str> {
             found = Some(OWN_CALLS);
         }
     });
-    if loaded != clear_at.load(Relaxed) && through_liburing && !imports_submit {
+    let is_vouched_for = loaded == clear_at.load(Relaxed) || settings().trust_io_uring;
+    if through_liburing && !imports_submit && !is_vouched_for {
         found = found.or(Some(OWN_CALLS));
     }
     if found.is_none() {

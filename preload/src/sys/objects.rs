@@ -42,11 +42,6 @@ pub fn survey() -> Program {
         let name = object.file_name();
         if io_uring::is_liburing(&object) {
             io_uring::expect();
-        } else if name.is_empty()
-            && object.imports().any(|name| name == c"socket")
-            && io_uring::enters_by_itself(&object)
-        {
-            program = Program::Opaque(io_uring::OWN_CALLS);
         } else if object.is_go() {
             program = Program::Opaque("Go programs bypass libc, and cannot be offloaded");
         } else if matches!(program, Program::Plain)

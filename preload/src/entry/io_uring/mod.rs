@@ -19,6 +19,7 @@ use crate::descriptors::{ENTRIES, Reason};
 use crate::engine;
 use crate::sys::call::aside;
 use crate::sys::io_uring;
+use crate::sys::settings::settings;
 
 const SETUP_SQPOLL: u32 = 1 << 1;
 /// Up to `IORING_SETUP_CQE_MIXED`. Later flags change how the kernel finds a request.
@@ -44,18 +45,18 @@ fn before_setup(flags: u32, through_liburing: bool) {
         return;
     }
     io_uring::expect();
-    let blind_spot = if flags & SETUP_SQPOLL != 0 {
-        Some("SQPOLL")
-    } else if flags & !KNOWN_SETUP_FLAGS != 0 {
-        Some("a setup flag that the library does not know")
-    } else {
-        let find = || match engine::could_hand_off() {
-            true => io_uring::find_blind_spot(through_liburing),
-            false => Some("without CAP_NET_ADMIN"),
-        };
-        aside(find).flatten()
-    };
-    blind_spot.map(leave);
+    let blind_spot = aside(|| {
+        if flags & SETUP_SQPOLL != 0 && !settings().trust_io_uring {
+            Some("SQPOLL; see WARMWIRE_TRUST_IO_URING")
+        } else if flags & !KNOWN_SETUP_FLAGS != 0 {
+            Some("a setup flag that the library does not know")
+        } else if !engine::could_hand_off() {
+            Some("without CAP_NET_ADMIN")
+        } else {
+            io_uring::find_blind_spot(through_liburing)
+        }
+    });
+    blind_spot.flatten().map(leave);
 }
 
 /// Makes an `io_uring_setup` call, whose result is negative if it fails.

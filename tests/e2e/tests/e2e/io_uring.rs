@@ -97,7 +97,7 @@ fn every_way_to_a_socket_is_noticed() {
 }
 
 #[test]
-fn a_program_with_liburing_inside_it_stays_on_the_kernel() {
+fn a_program_with_liburing_inside_it_is_offloaded_only_on_trust() {
     if !is_allowed() {
         return;
     }
@@ -106,6 +106,10 @@ fn a_program_with_liburing_inside_it_stays_on_the_kernel() {
     // Before its version 2.2, liburing calls libc's `syscall`.
     let is_seen = log.contains("a request on a socket");
     assert!(is_seen || stage.client.tcp_counters().active_opens == 1);
+    for (program, way) in [(&program, "files"), (&LINKED, "files sqpoll")] {
+        let words = ["env", "WARMWIRE_TRUST_IO_URING=1", program, way];
+        client_alone(Backend::Packet, &words).0.assert_carried();
+    }
 }
 
 /// The dynamic loader binds its calls to our hooks, and would not find liburing after them.
