@@ -36,7 +36,9 @@ extern "C" fn construct() {
                 && !engine::could_hand_off() =>
             {
                 let why = "a program with liburing needs CAP_NET_ADMIN, to hand its sockets off";
-                Process::get().map(|it| engine::refuse(it, &why));
+                if let Some(process) = Process::get() {
+                    engine::refuse(process, &why);
+                }
             }
             (_, Prewarm::Always) | (Program::Networked, Prewarm::Auto) => {
                 real::resolve_all();

@@ -56,7 +56,9 @@ fn before_setup(flags: u32, through_liburing: bool) {
             io_uring::find_blind_spot(through_liburing)
         }
     });
-    blind_spot.flatten().map(leave);
+    if let Some(cause) = blind_spot.flatten() {
+        leave(cause);
+    }
 }
 
 /// Makes an `io_uring_setup` call, whose result is negative if it fails.

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use socket2::SockRef;
 use warmwire_e2e::{End, PORT, Stage, traffic};
-use warmwire_harness::{Backend, Process, run};
+use warmwire_harness::{Backend, Process, run, wait_until};
 
 use crate::program_source;
 
@@ -25,6 +25,10 @@ fn answer(mut next: impl FnMut() -> TcpStream) {
         let (mut stream, mut request) = (next(), [0; 9]);
         for _ in 0..rounds {
             SockRef::from(&stream).set_tcp_quickack(false).unwrap();
+            // Reading two small segments would acknowledge them, before the program has counted.
+            wait_until("the whole request is here", || {
+                rustix::io::ioctl_fionread(&stream).unwrap() >= request.len() as u64
+            });
             stream.read_exact(&mut request).unwrap();
             stream.write_all(b"ok").unwrap();
         }
