@@ -14,7 +14,7 @@ use crate::descriptors::{ENTRIES, File, Reason};
 use crate::readiness::{READABLE, SourceSet};
 use crate::sys::outcome::Outcome;
 use crate::sys::sync::Arc;
-use crate::sys::{self, kernel};
+use crate::sys::{self, Instant, kernel};
 use crate::tcp::Tcp;
 use crate::tcp::attributes::Attributes;
 use crate::tcp::lane::TcpLane;
@@ -70,6 +70,9 @@ impl Acceptor {
     ) -> Outcome<Result<Accepted, Blocked>> {
         let (group, now) = (&self.group, sys::now());
         group.accepted_at.store(now.as_nanos(), Relaxed);
+        if group.habits.has_become_quick(now) {
+            group.share.balance_until(Instant::default());
+        }
         let kernel_first = now.as_nanos() >= group.kernel_due.load(Relaxed);
         if kernel_first {
             if let Some(accepted) = self.try_kernel(tcp, flags)? {
@@ -158,6 +161,9 @@ impl Acceptor {
         let (options, reason) = (self.options.clone(), self.explain(tcp, peer, reason));
         let frames =
             || (tcp.lanes()).map(|lane| lane.lock_for_service().stack.counters().frames_in);
+        if reason == Reason::Balanced {
+            self.group.habits.note_balanced(sys::now());
+        }
         let is_hurried = self.group.habits.expects_busy_client(|| frames().sum());
         let socket = accepted_by_kernel(tcp, (socket, peer), flags, options, (reason, is_hurried));
         Ok(Some(Accepted { socket, peer }))

@@ -4,6 +4,8 @@ use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use crate::sys::Instant;
+
 /// How long a client waits before it is offered to siblings that may be idle. A worker that serves
 /// one client at a time will not be back soon; an event loop often is.
 const OFFERED_IF_SERIAL: Duration = Duration::from_millis(2);
@@ -13,6 +15,10 @@ const UNACCEPTED: Duration = Duration::from_millis(20);
 
 /// A connection that brings this many frames repays its take-over.
 const BUSY_FRAMES: u64 = 32;
+
+/// How many more short connections than long ones show that the slices would do again. A long one
+/// counts four times.
+const SHORT_ENOUGH: u8 = 32;
 
 /// These are estimates, so a lost update does no harm.
 pub struct Habits {
@@ -26,6 +32,9 @@ pub struct Habits {
     is_awaited: AtomicBool,
     /// How many frames the lanes had taken when it last accepted from the kernel.
     frames: AtomicU64,
+    /// When it took its present connection, if the kernel was dividing the clients. Else zero.
+    serving_since: AtomicU64,
+    shortness: AtomicU8,
 }
 
 impl Habits {
@@ -36,6 +45,8 @@ impl Habits {
             recent: AtomicU8::new(0),
             is_awaited: AtomicBool::new(false),
             frames: AtomicU64::new(0),
+            serving_since: AtomicU64::new(0),
+            shortness: AtomicU8::new(0),
         }
     }
 
@@ -63,6 +74,27 @@ impl Habits {
             let now = frames();
             now >= self.frames.swap(now, Relaxed) + BUSY_FRAMES
         }
+    }
+
+    /// Notes a connection that the kernel chose this worker for.
+    pub fn note_balanced(&self, now: Instant) {
+        self.serving_since.store(now.as_nanos(), Relaxed);
+    }
+
+    /// At each call of `accept`: whether such connections have become too short to keep a client waiting.
+    #[inline]
+    pub fn has_become_quick(&self, now: Instant) -> bool {
+        let since = self.serving_since.load(Relaxed);
+        if since == 0 {
+            return false;
+        }
+        self.serving_since.store(0, Relaxed);
+        let shortness = match now < Instant::from_nanos(since) + OFFERED_IF_SERIAL {
+            true => self.shortness.load(Relaxed) + 1,
+            false => self.shortness.load(Relaxed).saturating_sub(4),
+        };
+        self.shortness.store(shortness % SHORT_ENOUGH, Relaxed);
+        shortness == SHORT_ENOUGH
     }
 
     /// True if it serves one client at a time, and passes others on during half of them.
@@ -112,6 +144,19 @@ mod tests {
         assert!(is_balanced(std::iter::repeat(5), 2));
         assert!(!is_balanced(std::iter::repeat(5), 3));
         assert!(!is_balanced(5.., 1));
+    }
+
+    #[test]
+    fn the_slices_return_once_nearly_all_connections_are_short() {
+        let returns = |every_long: u64| {
+            let (habits, start) = (Habits::new(), Instant::from_nanos(1));
+            (1..1000).any(|index| {
+                habits.note_balanced(start);
+                let millis = if index % every_long == 0 { 10 } else { 1 };
+                habits.has_become_quick(start + Duration::from_millis(millis))
+            })
+        };
+        assert!(returns(10) && !returns(5));
     }
 
     #[test]

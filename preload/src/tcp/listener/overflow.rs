@@ -81,9 +81,7 @@ pub fn pass_on_unaccepted(tcp: &Tcp) {
             let (passed, remain) = pass(group, lane, &listener.attributes, cutoff, most);
             lane.needs_ticks.fetch_or(remain, Relaxed);
             if passed > 0 && group.habits.note_passed() {
-                let until = now + BALANCED.as_nanos() as u64;
-                group.share.page.balanced_until().store(until, Relaxed);
-                group.share.signal_change();
+                (group.share).balance_until(Instant::from_nanos(now) + BALANCED);
                 group.reconcile(tcp, &mut registry);
             } else if passed > 0 && now > group.accepted_at.load(Relaxed) + ABSENT.as_nanos() as u64
             {

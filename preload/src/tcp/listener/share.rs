@@ -183,6 +183,12 @@ impl Share {
         self.signal_change();
     }
 
+    /// Has the kernel divide the clients until then.
+    pub(super) fn balance_until(&self, time: Instant) {
+        self.page.balanced_until().store(time.as_nanos(), Relaxed);
+        self.signal_change();
+    }
+
     /// Why no process may steer the listener, if that is so.
     pub(super) fn obstacle(&self) -> Option<Reason> {
         match self.page.withdrawn().load(SeqCst).checked_sub(1) {

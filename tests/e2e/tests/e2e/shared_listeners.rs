@@ -2,7 +2,6 @@
 
 use std::io::Write;
 use std::os::unix::net::UnixListener;
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use warmwire_e2e::{Stage, traffic, usage};
@@ -151,7 +150,6 @@ fn workers_that_serve_one_client_at_a_time_leave_none_waiting(backend: Backend) 
     let mut server = listener(&stage, &steps);
     await_workers(&stage, &mut server, WORKERS, "?");
     let mut open = std::collections::VecDeque::new();
-    let mut waits: Vec<Duration> = Vec::new();
     // The kernel then hands each client to an idle worker at once.
     wait_until("the kernel divides the clients", || {
         let before = stage.server.tcp_counters();
@@ -159,12 +157,10 @@ fn workers_that_serve_one_client_at_a_time_leave_none_waiting(backend: Backend) 
             if open.len() == WORKERS {
                 open.pop_front();
             }
-            let (began, stream) = (Instant::now(), stage.connect());
+            let stream = stage.connect();
             ask(&stream, "?");
-            waits.push(began.elapsed());
             open.push_back(stream);
         }
         (stage.server.tcp_counters() - before).passive_opens == 20
     });
-    println!("waits: {waits:?}");
 }
