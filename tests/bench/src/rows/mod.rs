@@ -46,6 +46,7 @@ pub static ROWS: &[Row] = &[
     row("instructions", "callgrind's counts, checked against the recorded ones", instructions::count),
     row("redis", "GET from 50 clients; both ends preloaded, and only the server", servers::redis),
     row("nginx", "A 600-byte page, kept alive and not", servers::nginx),
+    row("haproxy", "HAProxy between wrk and nginx, kept alive", servers::haproxy),
     row("iperf3", "One stream", bulk::one_stream),
     row("loss", "One stream through a router that drops 0.1% and 1%", bulk::loss),
     row("sharing", "A tbf bottleneck, shared with a kernel flow", bulk::sharing),

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use warmwire_harness::{Backend, Pair, run};
+use tempfile::TempDir;
+use warmwire_harness::{Backend, CLIENT_V4, Host, Pair, Process, run};
 
 use crate::figure::Figure;
 use crate::figure::Target::AtLeast;
@@ -51,7 +52,7 @@ pub fn redis(plan: &Plan) -> Vec<Figure> {
     })
 }
 
-pub fn start_redis(plan: &Plan, net: &Pair, backend: Backend) -> warmwire_harness::Process {
+pub fn start_redis(plan: &Plan, net: &Pair, backend: Backend) -> Process {
     let mut command = plan.command(&net.server, backend, Core::Server, "redis-server");
     command.args([
         "--port",
@@ -66,7 +67,8 @@ pub fn start_redis(plan: &Plan, net: &Pair, backend: Backend) -> warmwire_harnes
     server
 }
 
-pub fn nginx(plan: &Plan) -> Vec<Figure> {
+/// A directory with nginx's configuration and a page.
+fn site() -> TempDir {
     let site = tempfile::tempdir().expect("a temporary directory");
     fs::write(site.path().join("index.html"), [b'x'; 600]).expect("the page");
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
@@ -81,32 +83,83 @@ pub fn nginx(plan: &Plan) -> Vec<Figure> {
         temporary.concat()
     );
     fs::write(site.path().join("nginx.conf"), configuration).expect("the configuration");
+    site
+}
+
+pub fn nginx(plan: &Plan) -> Vec<Figure> {
+    let site = site();
     let variants = [
         ("nginx, kept alive", "keep-alive", 1.5),
         ("nginx, not kept alive", "close", 2.0),
     ];
     let figures = variants.map(|(name, connection, target)| {
         compare(plan, name, target, |net, client, server| {
-            let mut nginx = plan.command(&net.server, server, Core::Server, "nginx");
-            nginx
-                .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
-                .arg(site.path());
-            let _server = net.server.serve(&mut nginx, PORT);
-            let mut wrk = plan.command(&net.client, client, Core::Client, "wrk");
-            wrk.args([
-                "-t1",
-                &format!("-c{CLIENTS}"),
-                &format!("-d{}s", plan.seconds()),
-            ]);
-            wrk.args([
-                "-H",
-                &format!("Connection: {connection}"),
-                &format!("http://{SERVER}:{PORT}/index.html"),
-            ]);
-            per_cpu(net, || parse_wrk(&run(&mut wrk).success().stdout))
+            let _server = start_nginx(plan, &net.server, server, Core::Server, &site);
+            per_cpu(net, || run_wrk(plan, net, client, connection))
         })
     });
     figures.into_iter().flatten().collect()
+}
+
+/// HAProxy as Debian runs it, relaying to an nginx that shares wrk's host, core and backend.
+pub fn haproxy(plan: &Plan) -> Vec<Figure> {
+    let site = site();
+    let configuration = format!(
+        "global\n user nobody\n group nogroup\n nbthread 1\n maxconn 500
+         defaults\n mode http\n timeout connect 5s\n timeout client 50s\n timeout server 50s
+         frontend front\n bind :{PORT}\n default_backend back
+         backend back\n server origin {CLIENT_V4}:{PORT}\n"
+    );
+    fs::write(site.path().join("haproxy.cfg"), configuration).expect("the configuration");
+    let [kernel, ours] = plan.alternate(plan.duel(), |backend| {
+        let net = pair(backend);
+        // One process has the XDP queues, and wrk shares its host with nginx.
+        let beside = match backend {
+            Backend::Xdp | Backend::XdpMultiqueue => Backend::Packet,
+            other => other,
+        };
+        let _origin = start_nginx(plan, &net.client, beside, Core::Client, &site);
+        let mut haproxy = plan.command(&net.server, backend, Core::Server, "haproxy");
+        haproxy
+            .args(["-W", "-db", "-f"])
+            .arg(site.path().join("haproxy.cfg"));
+        let mut proxy = net.server.serve(&mut haproxy, PORT);
+        proxy.wait_for_output("Loading success");
+        // The worker warms at its first client.
+        let mut curl = net.client.command("curl");
+        run(curl.args(["-sf", &format!("http://{SERVER}:{PORT}/index.html")])).success();
+        let before = net.server.tcp_counters();
+        let load = run_wrk(plan, &net, beside, "keep-alive");
+        let kernels = (net.server.tcp_counters() - before).out_segs as f64;
+        // Each request takes two segments of the proxy's.
+        let is_offloaded = kernels < load.requests / 50.0;
+        assert_eq!(
+            is_offloaded,
+            backend != Backend::Kernel,
+            "{kernels} segments"
+        );
+        [load.per_second / 1e3]
+    });
+    let figure = Figure::new(plan.name("HAProxy, kept alive"), "k/s", &ours[0]);
+    vec![figure.beside("kernel", &kernel[0]).target(AtLeast(1.5))]
+}
+
+fn start_nginx(plan: &Plan, host: &Host, backend: Backend, core: Core, site: &TempDir) -> Process {
+    let mut nginx = plan.command(host, backend, core, "nginx");
+    nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]);
+    host.serve(nginx.arg(site.path()), PORT)
+}
+
+fn run_wrk(plan: &Plan, net: &Pair, backend: Backend, connection: &str) -> Load {
+    let mut wrk = plan.command(&net.client, backend, Core::Client, "wrk");
+    wrk.args([
+        "-t1",
+        &format!("-c{CLIENTS}"),
+        &format!("-d{}s", plan.seconds()),
+    ]);
+    wrk.args(["-H", &format!("Connection: {connection}")]);
+    wrk.arg(format!("http://{SERVER}:{PORT}/index.html"));
+    parse_wrk(&run(&mut wrk).success().stdout)
 }
 
 fn parse_wrk(output: &str) -> Load {
