@@ -33,6 +33,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(nobody_starves).once(),
     scenario!(each_caller_is_an_edge).per_family(),
     scenario!(a_one_shot_listener).per_family(),
+    scenario!(a_one_shot_listener_fires_once_for_local_and_remote_clients).uses_kernel(),
 ];
 
 const ALL: c_int = EPOLLIN | EPOLLOUT | EPOLLRDHUP | EPOLLPRI;
@@ -426,6 +427,33 @@ fn a_one_shot_listener(net: Net) {
         set.modify(&listener, EPOLLIN | EPOLLONESHOT, 4),
         set.ready()
     );
+}
+
+fn a_one_shot_listener_fires_once_for_local_and_remote_clients(net: Net) {
+    let listener = net.listener();
+    let set = Epoll::watching(&listener, EPOLLIN | EPOLLONESHOT);
+    let dial = |is_local: bool| match is_local {
+        true => {
+            let caller = net.socket();
+            caller.connect(listener.local()).must();
+            caller
+        }
+        false => net.dial(&listener),
+    };
+    for first_is_local in [true, false] {
+        let _first = dial(first_is_local);
+        see!(set.wait());
+        let _second = dial(!first_is_local);
+        see!(set.ready());
+        let rearm = |tag| set.modify(&listener, EPOLLIN | EPOLLONESHOT, tag);
+        see!(rearm(2), set.wait(), set.ready());
+        let accepted = [(); 2].map(|()| Socket::from(listener.accept()));
+        let remote = accepted
+            .iter()
+            .find(|it| it.local().ip() == net.family.ours());
+        remote.expect("one came from the peer").assert_offloaded();
+        see!(rearm(3), set.ready());
+    }
 }
 
 fn a_set_of_sets_gets_its_first_socket_during_a_wait(net: Net) {
