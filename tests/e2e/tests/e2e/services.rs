@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use warmwire_e2e::ufw::behind_ufw;
 use warmwire_e2e::{End, PORT, Stage, can_change_user};
 use warmwire_harness::{Backend, Finished, Process, on_each_backend, run};
 
@@ -43,6 +44,13 @@ fn run_offloaded(stage: &Stage, client: &mut Command) -> Finished {
     finished
 }
 
+fn behind_firewalls() -> Stage {
+    let stage = Stage::new(Backend::Packet, Backend::Packet);
+    behind_ufw(&stage.server, &[PORT]);
+    behind_ufw(&stage.client, &[]);
+    stage
+}
+
 fn grpc_program(end: &End) -> Command {
     // Debian's own, which has its packages.
     let mut python = end.program("/usr/bin/python3");
@@ -70,6 +78,14 @@ fn grpc(backend: Backend) {
     assert_eq!(output.stdout, "800 calls\n");
     stage.client.assert_began_offloaded();
     stage.server.assert_began_offloaded();
+}
+
+#[test]
+fn grpc_behind_ufw() {
+    let stage = behind_firewalls();
+    let _server = grpc_server(&stage);
+    let output = run_offloaded(&stage, &mut grpc_client(&stage, 800));
+    assert_eq!(output.stdout, "800 calls\n");
 }
 
 /// As Debian's unit starts it, with the capabilities that our drop-in adds.
@@ -166,5 +182,13 @@ fn mariadb_that_drops_root_and_has_no_native_aio() {
         let stage = Stage::new(Backend::Packet, Backend::Packet);
         let options = ["--user=mysql", "--innodb-use-native-aio=0"];
         load_mariadb(&stage, mariadb(&stage, &["env"], &options));
+    }
+}
+
+#[test]
+fn mariadb_behind_ufw() {
+    if can_change_user() {
+        let stage = behind_firewalls();
+        load_mariadb(&stage, mariadb(&stage, AS_SERVICE, &[]));
     }
 }
