@@ -162,6 +162,22 @@ fn thousands_of_flows_leave_with_their_session() {
     });
 }
 
+#[test]
+fn later_sessions_get_an_outlet_or_are_told_to_bind() {
+    on_client(|net| {
+        let sessions = [80, 82, 84, 86].map(tenant);
+        let outlets = sessions
+            .each_ref()
+            .map(|it| it.open_outlet(eth0().index).unwrap());
+        let is_refused = net.client.sh("nft list sets").contains("undiverted");
+        assert!(!is_refused || !warmwire_harness::is_real_root());
+        assert_eq!(
+            outlets.map(|it| it.is_some()),
+            [false, false, !is_refused, !is_refused]
+        );
+    });
+}
+
 /// A diverted ring, whose rules the test sets through the session.
 fn diverted_ring(session: &Session) -> (Outlet, Opened) {
     struct NoRules;
@@ -190,6 +206,9 @@ fn diverted_ring(session: &Session) -> (Outlet, Opened) {
 
 #[test]
 fn diverted_rings_whose_ports_overlap_each_get_the_frame_and_a_flow_goes_to_one() {
+    if !warmwire_harness::is_real_root() {
+        return warmwire_harness::skip("recent kernels divert no frames in a user namespace");
+    }
     on_client(|net| {
         let sessions = [(); 4].map(|()| tenant(80));
         for bound in &sessions[..2] {

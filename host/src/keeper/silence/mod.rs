@@ -170,18 +170,26 @@ impl<Socket: AsFd> Silencer<Socket> {
         let device = ioctl::name_of(&self.marker, interface)?;
         let can_divert = ioctl::is_up(&self.marker, Diversion::LOOPBACK);
         let outlet = self.change(Action::Silence, |table, holder| {
-            let mut taps = table.reader.sets(Family::Inet, table.name)?;
-            taps.retain(|set| set.ends_with(&ruleset::tap(interface)));
-            if taps
-                .iter()
-                .any(|set| ruleset::tenant_of(set) == Some(holder.tenant))
-            {
+            let sets = table.reader.sets(Family::Inet, table.name)?;
+            let noted = |note: &str| Vec::from_iter(sets.iter().filter(|set| set.ends_with(note)));
+            let (tap, mut is_refused) =
+                (ruleset::tap(interface), !noted(ruleset::REFUSED).is_empty());
+            let taps = noted(&tap);
+            if (taps.iter()).any(|set| ruleset::tenant_of(set) == Some(holder.tenant)) {
                 return Ok(None);
-            } else if taps.len() >= MOST_TAPS && can_divert {
-                return add_outlet(table, holder.tenant, interface, &device).map(Some);
+            } else if taps.len() >= MOST_TAPS && can_divert && !is_refused {
+                match add_outlet(table, holder.tenant, interface, &device) {
+                    // Recent kernels let no rule rewrite a header in a user namespace. Each refusal
+                    // waits for RCU, so later sessions are told not to try.
+                    Err(Errno::PERM | Errno::NOENT | Errno::OPNOTSUPP) => is_refused = true,
+                    outcome => return outcome.map(Some),
+                }
             }
             let mut batch = table.batch(Family::Inet);
-            holder.add_tap(&mut batch, interface);
+            holder.add_note(&mut batch, &tap);
+            if is_refused {
+                holder.add_note(&mut batch, ruleset::REFUSED);
+            }
             table.commit(batch).map(|()| None)
         })?;
         self.outlets.extend(outlet);
@@ -255,9 +263,10 @@ impl<Socket: AsFd> Silencer<Socket> {
     /// Ends the tenancy. Closing the sockets would too, but later, and waits for RCU while it holds
     /// the lock that every change to nftables needs.
     pub fn clear(&mut self) {
-        let marker = tenancy::marker_name(&self.names.tenant);
+        let tenant = self.names.tenant.clone();
+        let marker = tenancy::marker_name(&tenant);
         // If this fails, the other tenants do it once the marker has gone.
-        let _ = self.evict(&[self.names.tenant.clone()]);
+        let _ = self.evict(&[tenant]);
         let mut batch = Batch::new(Family::Inet, &marker);
         batch.delete_table();
         let _ = batch.commit(&self.marker);

@@ -283,9 +283,9 @@ impl Holder<'_> {
         format!("{self}exempt{}", if v6 { 6 } else { 4 })
     }
 
-    /// Adds an empty set, which only says that the session has a packet socket on the interface.
-    pub fn add_tap(self, batch: &mut Batch<'_>, interface: u32) {
-        batch.add_set(&format!("{self}{}", tap(interface)), TYPE_PORT, None);
+    /// Adds an empty set, whose name tells the other sessions something: [`tap`] or [`REFUSED`].
+    pub fn add_note(self, batch: &mut Batch<'_>, note: &str) {
+        batch.add_set(&format!("{self}{note}"), TYPE_PORT, None);
     }
 
     /// The key in [`flows`].
@@ -366,7 +366,10 @@ impl Holder<'_> {
     }
 }
 
-/// How the name of a set from [`Holder::add_tap`] ends.
+/// Notes that the kernel refuses the rules that divert frames.
+pub const REFUSED: &str = "undiverted";
+
+/// Notes that the session has a packet socket on the interface.
 pub fn tap(interface: u32) -> String {
     format!("tap{interface}")
 }

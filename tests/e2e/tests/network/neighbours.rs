@@ -3,7 +3,7 @@
 use std::fs;
 
 use warmwire_harness::Backend::{Kernel, Packet};
-use warmwire_harness::{Host, Pair, wait_until};
+use warmwire_harness::{Host, Pair, is_real_root, skip, wait_until};
 
 use crate::rig::*;
 
@@ -40,6 +40,9 @@ fn more_processes_put_no_more_in_a_packets_way() {
     let net = Packet.pair();
     let mut far = Puppet::serving(&net.server, Kernel);
     let mut all = crowd(&net);
+    if !is_real_root() && in_the_way(&net.client) == [1, 5, CROWD.into()] {
+        return skip("this kernel diverts no frames in a user namespace");
+    }
     assert_eq!(in_the_way(&net.client), [2, 10, 2]);
     all.extend((0..5).map(|_| Puppet::start(&net.client, Packet)));
     all[9].must("fork");
