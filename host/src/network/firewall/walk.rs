@@ -160,6 +160,9 @@ fn passes(packet: &Packet, hook: &Hook) -> bool {
         && (is_first || !hook.is_nat)
 }
 
+/// Tests a field's bytes, and its [`Reading::never`].
+type Check<'a> = &'a dyn Fn(&[Byte], Option<&[u8]>) -> Truth;
+
 /// A chain, and whether its policy acts.
 type Place = (u32, bool);
 
@@ -404,7 +407,7 @@ impl<'a> Walk<'a> {
     }
 
     fn test(&self, test: &Test) -> Truth {
-        let with = |field, len: usize, check: &dyn Fn(&[Byte], Option<&[u8]>) -> Truth| {
+        let with = |field, len: usize, check: Check<'_>| {
             if let Field::Register { at, .. } = field {
                 let never = self.never.filter(|it| it.0 == at).map(|it| it.1);
                 let bytes = self.registers.get(at.into()..usize::from(at) + len);
