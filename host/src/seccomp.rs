@@ -14,10 +14,8 @@ use crate::keeper::set_signal_mask;
 /// The call must fail harmlessly when all its arguments are -1.
 pub fn is_fatal(number: c_long) -> bool {
     // SAFETY: takes no pointer.
-    if !matches!(
-        unsafe { syscall!(Sysno::prctl, libc::PR_GET_SECCOMP) },
-        Ok(1..)
-    ) {
+    let mode = unsafe { syscall!(Sysno::prctl, libc::PR_GET_SECCOMP) };
+    if !matches!(mode, Ok(1..)) {
         return false;
     }
     let Some(call) = Sysno::new(number as usize) else {
