@@ -16,7 +16,7 @@ use crate::{peer, program_source};
 macro_rules! with_and_without_ufw {
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
-            with_and_without_ufw!(@ $test: packet Packet false, verbs Verbs false);
+            with_and_without_ufw!(@ $test: packet Packet false, verbs Verbs false, ufw Packet true);
         }
     )+};
     (@ $test:ident: $($name:ident $backend:ident $ufw:literal),+) => {$(
