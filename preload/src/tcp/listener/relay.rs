@@ -108,7 +108,9 @@ pub fn steer(group: &Group, tcp: &Tcp, slices: Slices) {
         if has_changed {
             lane.steer_or_log();
             // Only now is the ring free of frames that the kernel would answer with resets.
-            (lane.lock_for_service().queues.get(group.key)).map(|queue| queue.finish_relay());
+            if let Some(queue) = lane.lock_for_service().queues.get(group.key) {
+                queue.finish_relay();
+            }
         }
     }
 }

@@ -370,9 +370,8 @@ fn a_failed_exec_loses_nothing(net: Net) {
         see!(call!(execv(missing, [missing, std::ptr::null()].as_ptr())));
     }
     // SAFETY: the list holds a C string and ends with null.
-    see!(Outcome::of(
-        || unsafe { execl(missing, missing, NULL) }.into()
-    ));
+    let by_list = || unsafe { execl(missing, missing, NULL) };
+    see!(Outcome::of(|| by_list().into()));
     talk_until_taken_over(&ours, &peer);
     talk_until_taken_over(&Socket::from(listener.accept()), &waiting);
     let before = KernelActivity::now();

@@ -150,12 +150,10 @@ fn haproxy_stays_offloaded_through_reloads(stage: &Stage) {
 
 /// Short connections are offloaded only if the workers have divided the listener among them.
 fn assert_new_clients_skip_the_kernel(stage: &Stage) {
-    if !stage.server.sh("nft list tables").contains("filter") {
-        let mut load = Load::start(stage, "close");
-        load.go_on_for(5_000);
-        let [all, kernels] = load.finish();
-        assert!(kernels.passive_opens * 20 <= all.active_opens);
-    }
+    let mut load = Load::start(stage, "close");
+    load.go_on_for(5_000);
+    let [all, kernels] = load.finish();
+    assert!(kernels.passive_opens * 20 <= all.active_opens);
 }
 
 fn uvicorn_workers_are_offloaded(stage: &Stage) {

@@ -55,8 +55,8 @@ pub fn receive(path: &str) -> io::Result<TcpListener> {
     );
     let message = recvmsg::<()>(channel.as_raw_fd(), data, Some(&mut space), flags)?;
     match message.cmsgs()?.next() {
-        // SAFETY: the kernel has just given us the descriptor.
         Some(ControlMessageOwned::ScmRights(fds)) => {
+            // SAFETY: the kernel has just given us the descriptor.
             Ok(unsafe { TcpListener::from_raw_fd(fds[0]) })
         }
         _ => Err(io::Error::other("no descriptor came")),
