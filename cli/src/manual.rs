@@ -8,7 +8,7 @@ use anyhow::Context;
 use clap::{Command, CommandFactory};
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
-use warmwire_host::settings::{Settings, TABLE};
+use warmwire_host::settings::{ALL, Settings};
 
 use crate::Invocation;
 
@@ -77,7 +77,7 @@ fn visible(command: &Command) -> impl Iterator<Item = &Command> {
 fn environment() -> Roff {
     let mut roff = Roff::new();
     roff.control("SH", ["ENVIRONMENT"]);
-    for setting in &TABLE {
+    for setting in ALL {
         let default = setting.show(&Settings::default());
         let text = format!(
             "{} Values: {}. Default: {default}.",

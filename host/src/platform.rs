@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::process::{Resource, getrlimit};
 use warmwire_ring::descriptor::Descriptor;
 
 /// The keeper tells network namespaces apart by `SO_NETNS_COOKIE`, which this release added. The
@@ -15,6 +16,14 @@ const OLDEST_LINUX: Version = (5, 14);
 const OLDEST_GLIBC: Version = (2, 34);
 
 type Version = (u32, u32);
+
+/// Fails if a file may not grow to `size`. Passing `ulimit -f` would raise `SIGXFSZ`.
+pub fn check_file_size(size: u64) -> Result<(), Errno> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if limit < size => Err(Errno::FBIG),
+        _ => Ok(()),
+    }
+}
 
 /// A part of the system that is too old. Displays as cause and cure.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

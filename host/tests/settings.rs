@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 use warmwire_host::settings::{
-    Execution, Origin, Prewarm, Profile, Reading, RuleFile, Settings, Spin, TABLE, manual,
+    ALL, Execution, Origin, Prewarm, Profile, Reading, RuleFile, Settings, Spin, manual,
 };
 use warmwire_ring::Backend;
 
@@ -65,7 +65,9 @@ fn untidy_values_work_like_clean_ones() {
 
 #[test]
 fn an_empty_value_is_the_same_as_none() {
-    let reading = read(&TABLE.each_ref().map(|setting| (setting.name, " ")));
+    let reading = read(&Vec::from_iter(
+        ALL.iter().map(|setting| (setting.name, " ")),
+    ));
     assert_eq!(reading.complaints, []);
     assert_eq!(reading.settings, Settings::default());
     assert_eq!(reading.settings.log, LevelFilter::WARN);
@@ -95,7 +97,7 @@ fn a_variable_beats_the_profile_in_either_order() {
 
 #[test]
 fn every_documented_word_and_every_default_is_accepted() {
-    for setting in &TABLE {
+    for setting in ALL {
         let default = setting.show(&Settings::default());
         for word in setting
             .values
@@ -127,7 +129,7 @@ fn a_bad_value_is_named_with_the_valid_ones_and_the_default_is_used() {
     ] {
         let reading = read(&[(name, text)]);
         assert_eq!(reading.settings, Settings::default());
-        let values = TABLE
+        let values = ALL
             .iter()
             .find(|setting| setting.name == name)
             .unwrap()

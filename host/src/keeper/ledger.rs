@@ -9,9 +9,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rustix::fs::{self, MemfdFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
 use warmwire_ring::descriptor::Descriptor;
 use warmwire_stack::Flow;
+
+use crate::platform::check_file_size;
 
 const FIRST_CAPACITY: usize = 1024;
 const MAX_CAPACITY: usize = 1 << 22;
@@ -106,12 +107,7 @@ impl Ledger {
         let file = self.file.as_ref().ok_or(Errno::BADF)?;
         let capacity = (self.capacity * 2).max(FIRST_CAPACITY);
         let (old_len, len) = (self.capacity * SLOT_LEN, capacity * SLOT_LEN);
-        // Passing the limit on file sizes would raise SIGXFSZ.
-        if capacity > MAX_CAPACITY
-            || getrlimit(Resource::Fsize)
-                .current
-                .is_some_and(|most| most < len as u64)
-        {
+        if capacity > MAX_CAPACITY || check_file_size(len as u64).is_err() {
             return Err(Errno::FBIG);
         }
         // Allocated now, so that no later store can raise SIGBUS.

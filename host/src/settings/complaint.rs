@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fmt;
 
-use super::{PREFIX, TABLE};
+use super::{ALL, PREFIX};
 
 /// Enough of a name or value to recognise it by.
 const QUOTED_CHARACTERS: usize = 80;
@@ -84,7 +84,7 @@ pub(crate) fn excerpt(text: &OsStr) -> String {
 /// The setting that is a few typos away from `name`, or that has words more or fewer at its end.
 fn nearest(name: &str) -> Option<&'static str> {
     let typed = name.get(PREFIX.len()..)?.to_ascii_uppercase();
-    let candidates = TABLE.iter().filter_map(|setting| {
+    let candidates = ALL.iter().filter_map(|setting| {
         let known = &setting.name[PREFIX.len()..];
         let slips = strsim::osa_distance(&typed, known);
         let shares_start =

@@ -1,7 +1,7 @@
 //! The text of `docs/settings.md`.
 
 use super::value::PROFILES;
-use super::{Settings, TABLE};
+use super::{ALL, Settings};
 
 const INTRODUCTION: &str = "\
 # Settings
@@ -72,7 +72,7 @@ A setuid, setgid or file-capability program does not trust its caller's environm
 pub fn manual() -> String {
     let defaults = Settings::default();
     let mut page = String::from(INTRODUCTION);
-    for setting in &TABLE {
+    for setting in ALL {
         let (name, default) = (setting.name, setting.show(&defaults));
         page += &format!(
             "| `{name}` | {} | `{default}` | {} |\n",
@@ -83,7 +83,7 @@ pub fn manual() -> String {
     page += PROFILE_HEADING;
     for (name, profile) in PROFILES {
         let settings = profile.settings();
-        let differences: Vec<String> = TABLE[1..]
+        let differences: Vec<String> = ALL[1..]
             .iter()
             .filter(|setting| setting.show(&settings) != setting.show(&defaults))
             .map(|setting| format!("`{}={}`", setting.name, setting.show(&settings)))
@@ -96,7 +96,7 @@ pub fn manual() -> String {
     }
 
     page += SYNTAX;
-    for setting in TABLE.iter().filter(|setting| setting.needs_trust) {
+    for setting in ALL.iter().filter(|setting| setting.needs_trust) {
         page += &format!("- `{}`\n", setting.name);
     }
     page

@@ -1,6 +1,6 @@
 //! The `WARMWIRE_*` environment variables.
 //!
-//! Each is declared once, in [`TABLE`]. The parser, `warmwire config` and `docs/settings.md` all
+//! Each is declared once, in [`ALL`]. The parser, `warmwire config` and `docs/settings.md` all
 //! come from there.
 
 mod alias;
@@ -28,12 +28,12 @@ pub use configuration::Configuration;
 pub use manual::manual;
 pub use profile::Profile;
 pub use reading::Reading;
-pub use table::{Setting, TABLE};
+pub use table::{ALL, Setting, TABLE};
 
 /// What the name of each of our variables starts with.
 const PREFIX: &str = "WARMWIRE_";
 
-/// The settings in effect. [`TABLE`] has the full description of each.
+/// The settings in effect. [`ALL`] has the full description of each.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
     /// The defaults that the variables were applied to.

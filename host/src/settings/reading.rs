@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use super::alias::{self, Alias};
 use super::{
-    Complaint, Configuration, Execution, Origin, Setting, Settings, TABLE, environment, libvma,
+    ALL, Complaint, Configuration, Execution, Origin, Setting, Settings, environment, libvma,
     looks_like_ours, onload, value,
 };
 
@@ -17,7 +17,7 @@ pub struct Reading {
     /// The variables that were ignored, and why.
     pub complaints: Vec<Complaint>,
     configuration: Configuration,
-    from_variable: [Option<Origin>; TABLE.len()],
+    from_variable: [Option<Origin>; ALL.len()],
     execution: Execution,
 }
 
@@ -61,8 +61,7 @@ impl Reading {
 
     /// Each setting with the origin of its value, in the table's order.
     pub fn origins(&self) -> impl Iterator<Item = (&'static Setting, Origin)> {
-        TABLE
-            .iter()
+        ALL.iter()
             .zip(&self.from_variable)
             .map(|(setting, from_variable)| {
                 let origin = match from_variable {
@@ -81,7 +80,7 @@ impl Reading {
             (variables.0).retain(|(name, _)| !name.as_bytes().starts_with(b"EF_"));
         }
         // In the table's order, which has the profile first, so that a variable beats it.
-        for (index, setting) in TABLE.iter().enumerate() {
+        for (index, setting) in ALL.iter().enumerate() {
             let implied = self.imply(setting, &variables);
             let mut aliases = alias::all().filter(|(alias, _)| alias.ours == setting.name);
             let given = match variables.get("", setting.name) {
@@ -95,7 +94,7 @@ impl Reading {
         self.choose_rules(&variables);
         let mut meaningless = Vec::new();
         for &(name, _) in &variables.0 {
-            if looks_like_ours(name.as_bytes()) && !TABLE.iter().any(|known| name == known.name) {
+            if looks_like_ours(name.as_bytes()) && !ALL.iter().any(|known| name == known.name) {
                 self.complaints.push(Complaint::unknown(name));
             } else if alias::is_theirs(name.as_bytes()) && !alias::has_meaning(name.as_bytes()) {
                 meaningless.push(name);

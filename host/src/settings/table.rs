@@ -7,7 +7,7 @@ use super::value::{self, BACKENDS, LEVELS, PREWARM, PROFILES, SWITCH, word, word
 use super::{Configuration, RuleFile, Settings, Spin};
 
 /// One variable. Its default is what it shows for [`Settings::default`].
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Setting {
     /// The variable's full name.
     pub name: &'static str,
@@ -38,8 +38,11 @@ impl Setting {
     }
 }
 
+/// The first fourteen of [`ALL`]. Its length is part of its type, so it cannot grow.
+pub static TABLE: [Setting; 14] = *ALL.first_chunk().unwrap();
+
 /// Every setting. The profile is first because it resets all the others.
-pub static TABLE: [Setting; 16] = [
+pub const ALL: &[Setting] = &[
     Setting {
         name: "WARMWIRE_PROFILE",
         values: "`default`, `latency`, `throughput` or `efficient`",
@@ -122,14 +125,6 @@ pub static TABLE: [Setting; 16] = [
         print: |all| all.service_cpu.map_or("any".into(), |cpu| cpu.to_string()),
     },
     Setting {
-        name: "WARMWIRE_TCP_NODELAY",
-        values: "`0` or `1`",
-        help: "Start each TCP socket with `TCP_NODELAY` set, which switches Nagle's algorithm off.",
-        needs_trust: false,
-        parse: |all, text| word(SWITCH, text).map(|on| all.tcp_nodelay = on),
-        print: |all| word_for(SWITCH, &all.tcp_nodelay).into(),
-    },
-    Setting {
         name: "WARMWIRE_RULES",
         values: "`auto`, `none`, or a path",
         help: "A file of rules, in the format of `libvma.conf`, that keep chosen sockets on the \
@@ -191,15 +186,6 @@ pub static TABLE: [Setting; 16] = [
         print: |all| word_for(SWITCH, &all.bypass_firewall).into(),
     },
     Setting {
-        name: "WARMWIRE_TRUST_IO_URING",
-        values: "`0` or `1`",
-        help: "Offload although the library cannot see the program's io_uring requests. Those must \
-               then never name a TCP socket or an epoll set.",
-        needs_trust: true,
-        parse: |all, text| word(SWITCH, text).map(|on| all.trust_io_uring = on),
-        print: |all| word_for(SWITCH, &all.trust_io_uring).into(),
-    },
-    Setting {
         name: "WARMWIRE_VERBS_LIBRARY",
         values: "a path, or the name of a shared library",
         help: "The library that provides the verbs.",
@@ -209,6 +195,23 @@ pub static TABLE: [Setting; 16] = [
             Some(())
         },
         print: |all| path_or(&all.verbs_library, "libibverbs.so.1"),
+    },
+    Setting {
+        name: "WARMWIRE_TCP_NODELAY",
+        values: "`0` or `1`",
+        help: "Start each TCP socket with `TCP_NODELAY` set, which switches Nagle's algorithm off.",
+        needs_trust: false,
+        parse: |all, text| word(SWITCH, text).map(|on| all.tcp_nodelay = on),
+        print: |all| word_for(SWITCH, &all.tcp_nodelay).into(),
+    },
+    Setting {
+        name: "WARMWIRE_TRUST_IO_URING",
+        values: "`0` or `1`",
+        help: "Offload although the library cannot see the program's io_uring requests. Those must \
+               then never name a TCP socket or an epoll set.",
+        needs_trust: true,
+        parse: |all, text| word(SWITCH, text).map(|on| all.trust_io_uring = on),
+        print: |all| word_for(SWITCH, &all.trust_io_uring).into(),
     },
 ];
 

@@ -6,7 +6,6 @@ use std::os::fd::{AsRawFd, RawFd};
 use rustix::fs::{self, FallocateFlags, FlockOperation, MemfdFlags, Mode, SealFlags};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{Resource, getrlimit};
 use warmwire_ring::descriptor::Descriptor;
 
 use super::layout::{
@@ -14,6 +13,7 @@ use super::layout::{
 };
 use super::mapping::Mapping;
 use super::{CaptureWriter, Report};
+use crate::platform::check_file_size;
 
 /// A segment and its doorbell. A forked child needs its own.
 pub struct Publisher {
@@ -27,7 +27,7 @@ pub struct Publisher {
 impl Publisher {
     /// Makes a segment that has no report yet.
     pub fn new() -> io::Result<Self> {
-        check_size(REPORT_AT)?;
+        check_file_size(REPORT_AT)?;
         let segment = Descriptor::keep(fs::memfd_create(
             NAME,
             MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
@@ -69,7 +69,7 @@ impl Publisher {
         self.header.sequence |= 1;
         self.header.write(&self.segment)?;
         let bytes = postcard::to_allocvec(&gather()).map_err(|_| Errno::INVAL)?;
-        check_size(REPORT_AT + bytes.len() as u64)?;
+        check_file_size(REPORT_AT + bytes.len() as u64)?;
         layout::write_all(&self.segment, &bytes, REPORT_AT)?;
         // A reader may see part of a header, so the length is in place before the sequence.
         self.header.report_len = bytes.len() as u64;
@@ -114,13 +114,5 @@ impl Publisher {
         let outcome = work();
         fs::flock(&self.segment, FlockOperation::Unlock)?;
         Ok(outcome)
-    }
-}
-
-/// Growing a file past `ulimit -f` would raise `SIGXFSZ`.
-pub(super) fn check_size(size: u64) -> io::Result<()> {
-    match getrlimit(Resource::Fsize).current {
-        Some(limit) if limit < size => Err(Errno::FBIG.into()),
-        _ => Ok(()),
     }
 }

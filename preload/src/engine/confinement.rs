@@ -5,6 +5,7 @@
 
 use std::ffi::c_long;
 
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySets, set_capabilities};
 
 use super::{Open, Process, retire, verbs_privileges};
@@ -14,6 +15,7 @@ use crate::sys::objects::{self, Program};
 
 /// The limit counts all of a user's threads. One below this is meant to forbid new ones.
 const FEW_THREADS: u64 = 64;
+const FEW_DESCRIPTORS: u64 = 8;
 
 /// A change of privileges that the kernel applies only to the calling thread.
 #[derive(Clone, Copy)]
@@ -80,6 +82,13 @@ pub fn before_thread_limit(limit: u64) {
     let Some(process) = Process::get().filter(|it| it.engine().is_none() && it.is_self()) else {
         return;
     };
+    // A sandbox, such as sshd's, forbids new descriptors first. It has no use for rings.
+    if getrlimit(Resource::Nofile)
+        .maximum
+        .is_some_and(|most| most < FEW_DESCRIPTORS)
+    {
+        return;
+    }
     let is_socket = |open: Open| !matches!(open, Open::Epoll(_));
     let has_socket =
         || (ENTRIES.iter()).any(|(fd, _)| process.table.hold(fd).is_some_and(is_socket));

@@ -5,11 +5,12 @@ use std::fmt::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::OnceLock;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags, Stat};
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
+use warmwire_host::platform::check_file_size;
 use warmwire_host::settings::Settings;
 use warmwire_ring::descriptor::Descriptor;
 
@@ -69,7 +70,10 @@ pub fn write(message: fmt::Arguments) {
         ..kernel::readable(target.as_raw_fd())
     }];
     let _ = kernel::poll(&mut state, Some(std::time::Duration::ZERO));
-    if state[0].revents == libc::POLLOUT {
+    let is_file = |status: &Stat| FileType::from_raw_mode(status.st_mode) == FileType::RegularFile;
+    let file = rustix::fs::fstat(target).ok().filter(is_file);
+    let end = file.map_or(0, |status| status.st_size as u64 + line.len() as u64);
+    if state[0].revents == libc::POLLOUT && check_file_size(end).is_ok() {
         let _ = rustix::io::write(target, line.as_bytes());
     }
 }

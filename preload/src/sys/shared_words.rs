@@ -32,6 +32,7 @@ impl SharedWords {
 
     /// A file of zeroes, to [`map`](Self::map).
     pub fn file(name: &str) -> Result<OwnedFd> {
+        warmwire_host::platform::check_file_size(size_of::<Page>() as u64)?;
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, size_of::<Page>() as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;

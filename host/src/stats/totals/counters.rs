@@ -11,7 +11,7 @@ use warmwire_ring::descriptor::Descriptor;
 
 use super::layout::{self, CAUSE_WORDS, CLAIMED, FREE, NAMED_ROWS, READY, ROWS, SHARDS, WORDS};
 use super::{Cause, Outcome, shared};
-use crate::stats::publisher::check_size;
+use crate::platform::check_file_size;
 
 /// A family's totals. A forked child goes on using its parent's.
 pub struct Counters {
@@ -27,7 +27,7 @@ pub struct Row(u8);
 impl Counters {
     /// Founds a family.
     pub fn new() -> io::Result<Self> {
-        check_size(8 * WORDS as u64)?;
+        check_file_size(8 * WORDS as u64)?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = Descriptor::keep(fs::memfd_create(layout::NAME, flags)?)?;
         fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;

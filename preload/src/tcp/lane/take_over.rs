@@ -23,7 +23,7 @@ use crate::tcp::attributes::Attributes;
 use crate::transport::TAKE_OVERS;
 
 /// Each takes a steering rule, of which listeners and the port pool must find enough left.
-const MOST: usize = 256;
+const MOST: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Installed(HashMap<Flow, FlowRule>);

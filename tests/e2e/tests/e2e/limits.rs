@@ -10,6 +10,7 @@ use crate::{PEER, listener};
 on_each_backend!(
     a_program_that_starts_with_few_descriptors_works,
     a_program_that_starts_with_little_address_space_works,
+    a_program_that_may_write_no_file_works,
 );
 
 /// Connects and accepts under each limit. The first is generous, and must not prevent offload.
@@ -57,6 +58,16 @@ fn a_program_that_starts_with_few_descriptors_works(backend: Backend) {
     // The server needs the standard three, its listener and its connection.
     let limits = [1024, 64, 32, 24, 16, 8, 5].map(|count| format!("--nofile={count}"));
     works_under(backend, &limits);
+}
+
+/// Its standard error is a file too, so a line of the log would raise `SIGXFSZ`.
+fn a_program_that_may_write_no_file_works(backend: Backend) {
+    let stage = Stage::server_on(backend);
+    let mut server = stage.wrapped(&stage.server, &["prlimit", "--fsize=0"], PEER);
+    server.env("WARMWIRE_LOG", "debug");
+    let server = stage.serve(server.args([&format!("listen {}", stage.address), "accept", "echo"]));
+    traffic::talk(&stage.connect(), 50).unwrap();
+    server.wait().success();
 }
 
 fn a_program_that_starts_with_little_address_space_works(backend: Backend) {
