@@ -6,12 +6,30 @@ use std::net::IpAddr;
 
 use rustix::io::Errno;
 use rustix::net::netlink::SOCK_DIAG;
-use warmwire_stack::{Flow, ListenAddress};
+use warmwire_stack::{Flow, ListenAddress, State};
 
 use crate::network::netlink::{Channel, Message, Request, Value};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const SOCK_DESTROY: u16 = 21;
 const TCP_LISTEN: u8 = 10;
+/// The timer of what is left of a closed socket: `TIME_WAIT`, or `FIN_WAIT2` without an owner.
+const TIME_WAIT_TIMER: u8 = 3;
+
+/// The kernel's socket on a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occupant {
+    /// In any state, half-open too.
+    Connection,
+    /// With the socket's cookie. A new connection may take its place if it had timestamps.
+    TimeWait([u8; 8]),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Sockets {
+    All,
+    NotInTimeWait,
+}
 
 /// A `sock_diag` socket. It needs no privilege.
 pub struct Diag(Channel);
@@ -30,24 +48,68 @@ impl Diag {
     /// Whether a kernel socket other than a listener would get this flow's packets from
     /// `interface`. Half-open connections and `TIME_WAIT` count.
     pub fn has_connection(&mut self, flow: &Flow, interface: u32) -> io::Result<bool> {
-        let mut question = question(match flow.local.ip() {
-            IpAddr::V4(_) => libc::AF_INET,
-            IpAddr::V6(_) => libc::AF_INET6,
-        });
-        for (end, port_at, address_at) in [(flow.local, 8, 12), (flow.remote, 10, 28)] {
-            question[port_at..][..2].copy_from_slice(&end.port().to_be_bytes());
-            match end.ip() {
-                IpAddr::V4(ip) => question[address_at..][..4].copy_from_slice(&ip.octets()),
-                IpAddr::V6(ip) => question[address_at..][..16].copy_from_slice(&ip.octets()),
+        Ok(self.occupant(flow, interface)?.is_some())
+    }
+
+    /// The same, and what kind of socket that is.
+    pub fn occupant(&mut self, flow: &Flow, interface: u32) -> io::Result<Option<Occupant>> {
+        let request = Request::new(SOCK_DIAG_BY_FAMILY, 0, &question_about(flow, interface));
+        let occupant = |answer: Message| {
+            let (header, _) = answer.split::<72>()?;
+            match (header[1], header[2]) {
+                (TCP_LISTEN, _) => None,
+                (_, TIME_WAIT_TIMER) => Some(Occupant::TimeWait(Value(header).bytes_at(44)?)),
+                _ => Some(Occupant::Connection),
             }
-        }
-        question[44..48].copy_from_slice(&interface.to_ne_bytes());
-        let request = Request::new(SOCK_DIAG_BY_FAMILY, 0, &question);
-        match self.0.ask(request, |answer| answer.payload.get(1).copied()) {
-            Ok(states) => Ok(states.iter().any(|&state| state != TCP_LISTEN)),
-            Err(Errno::NOENT) => Ok(false),
+        };
+        match self.0.ask(request, occupant) {
+            Ok(mut occupants) => Ok(occupants.pop()),
+            Err(Errno::NOENT) => Ok(None),
             Err(error) => Err(error.into()),
         }
+    }
+
+    /// Ends the flow's `TIME_WAIT`, and never a connection. Needs `CAP_NET_ADMIN`.
+    pub(crate) fn end_time_wait(&mut self, flow: &Flow, interface: u32) -> io::Result<()> {
+        let Some(Occupant::TimeWait(cookie)) = self.occupant(flow, interface)? else {
+            return Err(Errno::NOENT.into());
+        };
+        let mut question = question_about(flow, interface);
+        question[48..].copy_from_slice(&cookie);
+        let request = Request::new(SOCK_DESTROY, libc::NLM_F_ACK as u16, &question);
+        Ok(self.0.ask(request, |_| None::<()>).map(drop)?)
+    }
+
+    /// Whether any process has a connection or its remains on a local port. This walks them all.
+    pub fn has_port(&mut self, port: u16) -> io::Result<bool> {
+        // The older `inet_diag_req` covers both families in one walk.
+        const TCPDIAG_GETSOCK: u16 = 18;
+        const CONNECTION_STATES: u32 = 0x1fff & !(1 << TCP_LISTEN);
+        let mut question = [0; 60];
+        question[4..6].copy_from_slice(&port.to_be_bytes());
+        question[52..56].copy_from_slice(&CONNECTION_STATES.to_ne_bytes());
+        let request = Request::dump(TCPDIAG_GETSOCK, &question);
+        Ok(!self.0.ask(request, |_| Some(()))?.is_empty())
+    }
+
+    /// The local port and the state of each TCP socket, of every process. Since Linux 6.8 that
+    /// includes those that are only bound.
+    pub(crate) fn local_ports(&mut self, sockets: Sockets) -> io::Result<Vec<(u16, u8)>> {
+        let states = match sockets {
+            Sockets::All => u32::MAX,
+            Sockets::NotInTimeWait => !(1 << State::TimeWait as u8),
+        };
+        let mut ports = Vec::new();
+        for family in [libc::AF_INET, libc::AF_INET6] {
+            let mut question = question(family);
+            question[4..8].copy_from_slice(&states.to_ne_bytes());
+            let request = Request::dump(SOCK_DIAG_BY_FAMILY, &question);
+            ports.extend(self.0.ask(request, |answer| {
+                let (header, _) = answer.split::<72>()?;
+                Some((u16::from_be_bytes([header[4], header[5]]), header[1]))
+            })?);
+        }
+        Ok(ports)
     }
 
     /// The listeners on `port`, of every process, each with the interface that it is bound to.
@@ -93,6 +155,22 @@ fn listener(answer: &Message) -> Option<(ListenAddress, Option<u32>)> {
         ipv6: ip.is_ipv6(),
     };
     Some((address, fields.u32_at(40).filter(|&index| index != 0)))
+}
+
+fn question_about(flow: &Flow, interface: u32) -> [u8; 56] {
+    let mut question = question(match flow.local.ip() {
+        IpAddr::V4(_) => libc::AF_INET,
+        IpAddr::V6(_) => libc::AF_INET6,
+    });
+    for (end, port_at, address_at) in [(flow.local, 8, 12), (flow.remote, 10, 28)] {
+        question[port_at..][..2].copy_from_slice(&end.port().to_be_bytes());
+        match end.ip() {
+            IpAddr::V4(ip) => question[address_at..][..4].copy_from_slice(&ip.octets()),
+            IpAddr::V6(ip) => question[address_at..][..16].copy_from_slice(&ip.octets()),
+        }
+    }
+    question[44..48].copy_from_slice(&interface.to_ne_bytes());
+    question
 }
 
 /// An `inet_diag_req_v2` for TCP, with no state, address or cookie.

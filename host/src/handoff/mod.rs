@@ -8,6 +8,7 @@ mod error;
 pub(crate) mod repair;
 mod replay;
 mod synchronized;
+mod time_wait;
 
 pub(crate) use replay::MARK;
 use std::os::fd::BorrowedFd;
@@ -18,6 +19,7 @@ use warmwire_stack::{Failure, Fin, Snapshot, State};
 pub use error::{RestoreError, Step};
 use repair::{Queue, Repair};
 use replay::Replay;
+pub use time_wait::replace_time_wait;
 
 /// How far a repeated handshake starts from the first: beyond any window that a SYN-ACK offers.
 const NEW_ATTEMPT: u32 = 1 << 24;
@@ -54,6 +56,23 @@ pub(crate) fn restore_with(
     if !is_consistent(snapshot) {
         return Err(RestoreError::Inconsistent);
     }
+    match restore_once(socket, snapshot, placement, raw) {
+        Err(RestoreError::Kernel {
+            step: Step::Connect,
+            errno: libc::EADDRNOTAVAIL,
+        }) if time_wait::end(&snapshot.flow, placement) => {
+            restore_once(socket, snapshot, placement, raw)
+        }
+        outcome => outcome,
+    }
+}
+
+fn restore_once(
+    socket: BorrowedFd<'_>,
+    snapshot: &Snapshot,
+    placement: &Placement,
+    raw: Option<BorrowedFd<'_>>,
+) -> Result<(), RestoreError> {
     let repair = Repair::begin(socket, &snapshot.flow, placement.interface)?;
     match (snapshot.state, snapshot.failure) {
         (State::SynSent, _) => connect_again(repair, snapshot),

@@ -17,7 +17,7 @@ pub use door::Door;
 pub use launch::Launcher;
 pub(crate) use launch::set_signal_mask;
 pub use ledger::{Entry, Ledger};
-pub use protocol::{Hold, Privileges};
+pub use protocol::{Hold, Need, Privileges};
 pub use server::serve;
 pub use session::Session;
 pub use silence::Outlet;

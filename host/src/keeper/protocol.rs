@@ -100,8 +100,33 @@ pub enum Request<'a> {
 /// A request on the second line. A large block takes a while, and must not hold up the first.
 #[derive(Serialize, Deserialize)]
 pub enum PortRequest {
-    Reserve { interface: u32, len: u32 },
-    Free { interface: u32, block: PortRange },
+    Reserve {
+        interface: u32,
+        len: u32,
+    },
+    ReserveForPool {
+        interface: u32,
+        len: u32,
+        most_blocks: usize,
+    },
+    Free {
+        interface: u32,
+        block: PortRange,
+    },
+    SetSpare {
+        pool: u8,
+        wanted: u32,
+        need: Need,
+    },
+}
+
+/// Why a pool wants ports that no connection uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Need {
+    /// In case the program connects. The more pools the host has, the fewer each gets.
+    Standby,
+    /// The program is connecting, or has connections among them.
+    Busy,
 }
 
 /// Why the keeper did not do as asked.

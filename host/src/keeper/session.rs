@@ -16,7 +16,7 @@ use warmwire_stack::{Flow, Snapshot};
 
 use super::Ledger;
 use super::line::{self, Message, Patience};
-use super::protocol::{Deadline, Hold, PortRequest, Privileges, Refusal, Request, Welcome};
+use super::protocol::{Deadline, Hold, Need, PortRequest, Privileges, Refusal, Request, Welcome};
 use super::silence::{Action, Item, Outlet, Silencer};
 use crate::forward::Forwarder;
 use crate::handoff::{self, Placement, RestoreError, Step};
@@ -92,7 +92,31 @@ impl Session {
         Ok(self.ports.call(&request, &[])?.0)
     }
 
-    /// Gives a reserved block back to the kernel. Remove its rules first.
+    /// Like [`reserve_ports`](Self::reserve_ports), for up to `len` ports in up to `most_blocks`
+    /// blocks, whose sizes are powers of four. It leaves the lowest quarter of the range to the
+    /// kernel, and where it must and can, takes ports that have only sockets in `TIME_WAIT`.
+    pub fn reserve_for_pool(
+        &self,
+        interface: &Interface,
+        len: u32,
+        most_blocks: usize,
+    ) -> io::Result<Vec<PortRange>> {
+        let request = PortRequest::ReserveForPool {
+            interface: interface.index,
+            len,
+            most_blocks,
+        };
+        Ok(self.ports.call(&request, &[])?.0)
+    }
+
+    /// Sets a pool's part of the host's quota of reserved ports that no connection uses, which is a
+    /// quarter of the kernel's range. Gives what the pool may now have: `wanted` rounded up, or less.
+    pub fn set_spare_ports(&self, pool: u8, wanted: u32, need: Need) -> io::Result<u32> {
+        let request = PortRequest::SetSpare { pool, wanted, need };
+        Ok(self.ports.call(&request, &[])?.0)
+    }
+
+    /// Gives a reserved block, or a part of one, back to the kernel. Remove its rules first.
     pub fn free_ports(&self, interface: &Interface, block: PortRange) {
         let interface = interface.index;
         let request = PortRequest::Free { interface, block };

@@ -48,7 +48,7 @@ reasons! {
     Firewall => "the firewall may drop, translate or alter it; WARMWIRE_BYPASS_FIREWALL=1 overrides",
     FirewallHandshake => "the firewall must see its handshake; it is offloaded once it is busy",
     Rule => "the rule file says so; `warmwire config` shows it",
-    OwnPort => "it connects from a port of its own; bind to port 0 instead",
+    OwnPort => "its source port is shared, or could not be steered at bind",
     NoPorts => "no reserved port is free for this destination",
     Limit => "a limit of the library was reached",
     Unseen => "the library did not see it or its listener being made",

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::LazyLock;
 
 use super::options::SocketOptions;
+use super::source_port::SourcePort;
 use super::take_over::Holders;
 use crate::descriptors::{File, Reuse};
 use crate::readiness::Watches;
@@ -24,6 +25,8 @@ pub struct Attributes {
     pub holders: Option<Box<Holders>>,
     /// How many times the connection has been taken over.
     pub take_overs: u8,
+    /// The port that the program gave the placeholder, unless the socket listens.
+    pub source_port: Option<Box<SourcePort>>,
 }
 
 impl Attributes {
@@ -37,6 +40,7 @@ impl Attributes {
             reuse,
             holders: None,
             take_overs: 0,
+            source_port: None,
         }
     }
 
@@ -77,6 +81,13 @@ impl Attributes {
     pub fn alter_placeholder(&mut self) {
         self.apply_pending_options();
         self.reuse = Reuse::Never;
+    }
+
+    /// Ends the steering of its source port, for a socket that has gone to the kernel.
+    pub fn release_source_port(&mut self) {
+        if let Some(port) = self.source_port.take() {
+            port.leave_to_kernel();
+        }
     }
 
     /// An address as this socket's family shows it.

@@ -5,6 +5,7 @@
 
 mod attributes;
 mod cache_warming;
+mod claims;
 mod events;
 mod info;
 mod lane;
@@ -14,6 +15,7 @@ mod options;
 mod read_back;
 mod rule_file;
 mod socket;
+mod source_port;
 mod take_over;
 
 use std::cell::Cell;
@@ -49,6 +51,7 @@ pub struct Tcp {
     attached: AtomicU64,
     listeners: Mutex<listener::Registry>,
     scratch: Mutex<Option<Box<cache_warming::Scratch>>>,
+    source_ports: source_port::SourcePorts,
     /// How many threads have connected.
     connecting_threads: AtomicUsize,
     candidates: &'static take_over::Candidates,
@@ -64,6 +67,7 @@ impl Tcp {
             attached: AtomicU64::new(0),
             listeners: Mutex::default(),
             scratch: Mutex::default(),
+            source_ports: Default::default(),
             connecting_threads: AtomicUsize::new(0),
             candidates: Box::leak(Box::default()),
         }
@@ -105,14 +109,21 @@ impl Tcp {
         let lanes: SmallVec<[_; 16]> = lanes
             .filter(|lane| lane.interface.index == route.interface)
             .collect();
-        let lane = match lanes[..] {
-            [] => return Err(Reason::Interface),
-            [only] => only,
-            _ => lanes[self.thread_rank() % lanes.len()],
-        };
+        if lanes.is_empty() {
+            return Err(Reason::Interface);
+        }
+        let lane = self.thread_lane(&lanes);
         rule_file::check_client(host, peer, route.source)?;
         lane::check_source(&host.network.lock(), &route)?;
         Ok((lane, route))
+    }
+
+    /// The calling thread's lane, among those of one interface.
+    fn thread_lane<'a>(&self, lanes: &[&'a TcpLane]) -> &'a TcpLane {
+        match lanes {
+            [only] => only,
+            _ => lanes[self.thread_rank() % lanes.len()],
+        }
     }
 
     /// Numbers threads in the order of their first connects.

@@ -13,6 +13,10 @@ use crate::wire::{Flags, Header, Reply};
 use crate::{Failure, Fin, Instant, IoError, Readiness, State};
 
 impl Connection {
+    pub fn has_timestamps(&self) -> bool {
+        self.extensions.timestamps
+    }
+
     pub fn shutdown(
         &mut self,
         shared: &mut Shared,

@@ -140,6 +140,14 @@ impl Stack {
             .chain(waiting)
     }
 
+    /// Those of the [`flows`](Self::flows) that [`connect`](Self::connect) refuses.
+    pub fn occupied_flows(&self) -> impl Iterator<Item = Flow> {
+        let connections = self.connections.iter().map(|(_, connection)| connection);
+        let live = connections.filter(|connection| connection.hashed);
+        let guarded = self.time_wait.iter().filter(|it| !it.timestamps);
+        (live.map(Connection::flow)).chain(guarded.map(|time_wait| time_wait.key.flow()))
+    }
+
     /// Whether [`flows`](Self::flows) lists this one.
     pub fn knows(&self, flow: &Flow) -> bool {
         let key = Key::from(flow);

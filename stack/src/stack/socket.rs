@@ -55,6 +55,20 @@ impl Stack {
         Ok(ConnectionId(index))
     }
 
+    /// Forgets a closed connection that only waits, in TIME_WAIT or FIN_WAIT2, if it had timestamps.
+    /// Linux does so for a bound socket that connects. False if the flow is still in use.
+    pub fn vacate(&mut self, flow: &Flow) -> bool {
+        let key = Key::from(flow);
+        let hash = self.hasher.hash(&key);
+        if let Some(index) = self.find(hash, &key) {
+            let old = &self.connections[index as usize];
+            let is_free = old.owner == Owner::Drained && old.has_timestamps();
+            return is_free.then(|| self.remove(index)).is_some();
+        }
+        let is_free = (self.time_wait.get(hash, &key)).is_none_or(|old| old.timestamps);
+        is_free.then(|| self.end_time_wait(hash, &key)).is_some()
+    }
+
     /// Queues as much as there is room for. `more` is `MSG_MORE`.
     ///
     /// It would block while connecting. Like Linux, it takes the pending failure.

@@ -23,6 +23,7 @@ trials! {
     flags: trial("flags");
     closing: trial("closing");
     connecting: trial("connecting");
+    source_ports: trial("source_ports");
     listening: trial("listening");
     descriptors: trial("descriptors");
     option_values: trial("option_values");

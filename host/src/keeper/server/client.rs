@@ -141,25 +141,40 @@ pub fn serve([line, ports_line]: [OwnedFd; 2], privileges: Privileges) {
 fn serve_ports(line: &OwnedFd, rights: &Mutex<Rights>, privileges: Privileges) -> Reservations {
     let mut reservations = Reservations::new(!privileges.net_admin);
     while let Ok(message) = line::receive(line, &mut Lifetime(None)) {
-        let answer = postcard::from_bytes(&message.bytes)
-            .or(Err(Refusal::Malformed))
-            .and_then(|request| match request {
-                PortRequest::Reserve { interface, len } => {
-                    let block = reservations.reserve(interface, len)?;
-                    lock(rights).add_reserved(block, interface);
-                    Ok(block)
-                }
-                PortRequest::Free { interface, block } => {
-                    lock(rights).remove_reserved(block, interface);
-                    reservations.free(interface, block);
-                    Ok(block)
-                }
-            });
-        if line::send(line, &answer, &[], &mut Lifetime(None)).is_err() {
+        let reserved = |block, interface| lock(rights).add_reserved(block, interface);
+        let sent = match postcard::from_bytes(&message.bytes) {
+            Ok(PortRequest::Reserve { interface, len }) => {
+                let block = reservations.reserve(interface, len);
+                reply(line, block.inspect(|&block| reserved(block, interface)))
+            }
+            Ok(PortRequest::ReserveForPool {
+                interface,
+                len,
+                most_blocks,
+            }) => {
+                let blocks = reservations.reserve_for_pool(interface, len, most_blocks);
+                (blocks.iter().flatten()).for_each(|&block| reserved(block, interface));
+                reply(line, blocks)
+            }
+            Ok(PortRequest::Free { interface, block }) => {
+                lock(rights).remove_reserved(block, interface);
+                reservations.free(interface, block);
+                reply(line, Ok(block))
+            }
+            Ok(PortRequest::SetSpare { pool, wanted, need }) => {
+                reply(line, Ok(reservations.set_spare(pool, wanted, need)))
+            }
+            Err(_) => reply::<()>(line, Err(Refusal::Malformed)),
+        };
+        if sent.is_err() {
             break;
         }
     }
     reservations
+}
+
+fn reply<T: Serialize>(line: &OwnedFd, answer: Result<T, Refusal>) -> rustix::io::Result<()> {
+    line::send(line, &answer, &[], &mut Lifetime(None))
 }
 
 /// A client that has dropped root could not raise the buffers beyond `net.core.rmem_max` itself.

@@ -1,6 +1,6 @@
 //! The ports that a session has shown to be its own.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -42,8 +42,8 @@ impl Binding {
 
 #[derive(Default)]
 pub struct Rights {
-    /// With their interfaces.
-    reserved: Vec<(PortRange, u32)>,
+    /// Each port with its interface.
+    reserved: BTreeSet<(u16, u32)>,
     /// By port, which is also the low bits of a [`Hold`].
     held: HashMap<u16, HashMap<Hold, Binding>>,
     holds: usize,
@@ -52,11 +52,11 @@ pub struct Rights {
 
 impl Rights {
     pub fn add_reserved(&mut self, block: PortRange, interface: u32) {
-        self.reserved.push((block, interface));
+        (self.reserved).extend(block.ports().map(|port| (port, interface)));
     }
 
     pub fn remove_reserved(&mut self, block: PortRange, interface: u32) {
-        self.reserved.retain(|&held| held != (block, interface));
+        (block.ports()).for_each(|port| _ = self.reserved.remove(&(port, interface)));
     }
 
     pub fn hold(&mut self, socket: BorrowedFd<'_>) -> Result<Hold, Refusal> {
@@ -92,10 +92,10 @@ impl Rights {
             .get(&local.port())
             .into_iter()
             .flat_map(HashMap::values);
+        let mut reserved = (self.reserved).range((local.port(), 0)..=(local.port(), u32::MAX));
         held.any(|binding| binding.covers(local.ip(), remote, interface))
             // On other interfaces too, since a peer's frames may move there.
-            || (interface != Some(LOOPBACK)
-                && (self.reserved.iter()).any(|(block, _)| block.contains(local.port())))
+            || (interface != Some(LOOPBACK) && reserved.next().is_some())
     }
 
     pub fn covers_flow(&self, flow: &Flow) -> bool {

@@ -71,6 +71,10 @@ impl Connections {
         connections
     }
 
+    pub fn len(&self) -> usize {
+        self.slab.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.slab.is_empty()
     }

@@ -54,7 +54,8 @@ pub(super) fn connection(state: &mut State, port: &mut Port, key: u32, reason: R
     }
     state.stack.forget(id);
     totals::handed_off(reason);
-    let attributes = state.remove(port, key);
+    let mut attributes = state.remove(port, key);
+    attributes.release_source_port();
     attributes.watches.mirror(libc::EPOLL_CTL_ADD, &file);
     state.candidates.receive_from_lane(attributes, reason);
     true

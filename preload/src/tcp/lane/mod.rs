@@ -4,6 +4,7 @@ mod accept_queues;
 mod addresses;
 mod arrivals;
 pub mod asymmetry;
+mod chosen_ports;
 mod connections;
 mod firewall;
 mod group_page;
@@ -21,6 +22,7 @@ use std::ops::Deref;
 
 pub use accept_queues::QueueSettings;
 pub use addresses::check_source;
+pub use chosen_ports::{Lease, Refusal};
 pub use connections::Connection;
 pub use firewall::forget_closed;
 pub use group_page::GroupPage;
@@ -97,6 +99,7 @@ impl TcpLane {
     pub fn do_work(&self) {
         self.forget_ended_entries();
         self.grow_port_pool_or_log();
+        self.tidy_chosen_ports();
         unmatched::exempt_kernel_flows(self);
         self.remove_flow_rules();
     }
@@ -105,12 +108,13 @@ impl TcpLane {
     pub fn sweep(&self) {
         let mut locked = self.lock_for_service();
         paths::check(&mut locked);
-        locked.ports.is_exhausted = false;
         if !heap::is_short() {
             locked.stack.guard_memory(heap::has_room);
         }
         drop(locked);
         self.hand_off_affected();
+        port_pool::trim(self);
+        self.sweep_chosen_ports();
         unmatched::forget_ended_flows(self);
         self.remove_flow_rules();
     }
@@ -125,6 +129,7 @@ impl TcpLane {
         self.lock_for_service().paths.addresses.clear();
         self.hand_off_flows(reason, |_| true);
         take_over::remove_unused_rules(self);
+        self.give_up_all_chosen_ports();
         self.steer_or_log();
         asymmetry::set_mirrored(self, Default::default());
     }
@@ -189,12 +194,17 @@ impl TcpLane {
 
     /// Proves to the keeper that a listener's port is ours.
     pub fn hold_port(&self, port: u16, listener: &File) -> io::Result<()> {
-        steering::hold_port(self, port, listener)
+        self.rules.lock().hold_port(self, port, listener)
     }
 
-    /// Adds a block of ports if the pool is low.
+    /// Adds ports if the pool is low.
     pub fn grow_port_pool(&self) -> io::Result<()> {
         port_pool::grow(self)
+    }
+
+    /// Takes an unused port out of the pool, and gives it back to the kernel. False if it is not one.
+    pub fn give_up_port(&self, port: u16) -> bool {
+        port_pool::give_up(self, port)
     }
 
     pub fn grow_port_pool_or_log(&self) {

@@ -14,6 +14,7 @@ use warmwire_stack::{
 use super::accept_queues::AcceptQueues;
 use super::arrivals::Arrivals;
 use super::asymmetry::Held;
+use super::chosen_ports::ChosenPorts;
 use super::connections::{Connection, Connections};
 use super::firewall;
 use super::hand_off::{self, SpareDescriptor};
@@ -44,6 +45,7 @@ pub struct State {
     pub(super) held: Held,
     pub(super) paths: Paths,
     pub(super) ports: PortPool,
+    pub(super) chosen: ChosenPorts,
     pub(super) unmatched: Unmatched,
     pub(super) arrivals: Arrivals,
     pub(super) candidates: &'static Candidates,
@@ -84,6 +86,7 @@ impl State {
             held: Held::default(),
             paths: Paths::new(lane),
             ports: PortPool::new(u64::from_ne_bytes(seed)),
+            chosen: ChosenPorts::default(),
             unmatched: Unmatched::default(),
             arrivals: Arrivals::default(),
             candidates: tcp.candidates,
@@ -101,12 +104,12 @@ impl State {
         remote: SocketAddr,
         options: &Options,
     ) -> Result<ConnectionId, Reason> {
-        if self.ports.is_empty() || !self.has_address(route.source) {
-            return Err(Reason::Interface);
+        if !self.has_address(route.source) {
+            return Err(Reason::NoPorts.naming("its source address is not steered yet"));
         }
         let path = self.paths.to(&mut self.lane.host.network.lock(), route);
         let mut verdict = Ok(());
-        let found = self.ports.find(self.lane, |port| {
+        let found = self.ports.find(self.lane, self.connections.len(), |port| {
             let local = SocketAddr::new(route.source, port);
             let flow = Flow { local, remote };
             verdict = self.lane.may_connect(&flow);
@@ -269,6 +272,7 @@ impl State {
         if self.arrivals.note_frame(self.lane, &flow, &received) {
             match self.queues.relays(&flow) {
                 true => self.relay(&flow, received.frame, false),
+                false if self.chosen.withholds(self.lane, &flow, received.frame) => {}
                 false => self.unmatched.pass_on(self.lane, flow, received.frame),
             }
         }

@@ -22,7 +22,7 @@ const MOST_FLOW_RULES: usize = 128;
 #[derive(Default)]
 pub(super) struct Installed {
     rules: BTreeSet<Rule>,
-    /// The keeper's permission to silence and steer each listener's port.
+    /// The keeper's permission to silence and steer each port that the program has bound.
     holds: Vec<(u16, Hold)>,
 }
 
@@ -30,14 +30,14 @@ impl Installed {
     pub fn covers(&self, flow: &Flow) -> bool {
         covers(&self.rules, flow)
     }
-}
 
-pub(super) fn hold_port(lane: &TcpLane, port: u16, listener: &File) -> io::Result<()> {
-    if lane.host.privileges.net_admin || lane.delegates_rules {
-        let hold = listener.with_fd(|fd| Ok(lane.host.keeper.hold(kernel::borrow(fd))))??;
-        lane.rules.lock().holds.push((port, hold));
+    pub fn hold_port(&mut self, lane: &TcpLane, port: u16, socket: &File) -> io::Result<()> {
+        if lane.host.privileges.net_admin || lane.delegates_rules {
+            let hold = socket.with_fd(|fd| Ok(lane.host.keeper.hold(kernel::borrow(fd))))??;
+            self.holds.push((port, hold));
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 pub(super) fn update(lane: &TcpLane, installed: &mut Installed) -> io::Result<()> {
@@ -65,6 +65,7 @@ pub(super) fn update(lane: &TcpLane, installed: &mut Installed) -> io::Result<()
         .map(|queue| (queue.group, queue.wanted))
         .collect();
     let ports: Vec<u16> = (state.queues.iter().map(|queue| queue.address.port))
+        .chain(state.chosen.ends().map(|end| end.port()))
         .chain(uncovered.iter().map(|flow| flow.local.port()))
         // An ended connection needs no rule, but may yet be handed off.
         .chain(state.local_ends().map(|end| end.port()))
@@ -103,9 +104,9 @@ pub(super) fn update(lane: &TcpLane, installed: &mut Installed) -> io::Result<()
     Ok(())
 }
 
-/// The rules for the port pool and the listeners, and the live flows that those miss.
+/// The rules for the port pool, chosen ports and listeners, and the live flows that those miss.
 fn plan(state: &State, addresses: &[IpAddr]) -> (BTreeSet<Rule>, Vec<Flow>) {
-    let (mut rules, blocks) = (BTreeSet::new(), &state.ports.blocks);
+    let (mut rules, blocks) = (BTreeSet::new(), Vec::from_iter(state.ports.blocks()));
     for &address in addresses {
         let rule = |local, remote| Rule::Ports {
             address,
@@ -115,6 +116,8 @@ fn plan(state: &State, addresses: &[IpAddr]) -> (BTreeSet<Rule>, Vec<Flow>) {
         if state.paths.sources.contains(&address) {
             rules.extend(blocks.iter().map(|&block| rule(block, PortSlice::ALL)));
         }
+        let chosen = state.chosen.ends().filter(|end| end.ip() == address);
+        rules.extend(chosen.map(|end| rule(PortRange::single(end.port()), PortSlice::ALL)));
         for queue in (state.queues.iter()).filter(|it| it.serves(address, it.address.port)) {
             let port = PortRange::single(queue.address.port);
             let masks = [queue.wanted, queue.wanted_relay].map(|slices| slices.masks());
@@ -125,7 +128,8 @@ fn plan(state: &State, addresses: &[IpAddr]) -> (BTreeSet<Rule>, Vec<Flow>) {
         let (ip, port, remote) = (flow.local.ip(), flow.local.port(), flow.remote.port());
         addresses.contains(&ip)
             && ((state.queues.iter()).any(|it| it.serves(ip, port) && it.wanted.contains(remote))
-                || (state.paths.sources.contains(&ip) && blocks.iter().any(|it| it.contains(port))))
+                || (state.paths.sources.contains(&ip) && blocks.iter().any(|it| it.contains(port)))
+                || state.chosen.has(flow.local))
     };
     let live = state.stack.flows().filter(|&(_, phase)| is_live(phase));
     let needs_rule = |flow: &Flow| !is_covered(flow) && !state.arrivals.has(flow);

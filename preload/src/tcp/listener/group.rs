@@ -15,9 +15,9 @@ use crate::descriptors::Reason;
 use crate::lane::{Host, Topic};
 use crate::sys::sync::{Arc, Mutex};
 use crate::sys::{self, kernel};
-use crate::tcp::Tcp;
 use crate::tcp::attributes::Attributes;
 use crate::tcp::lane::{Slices, TcpLane};
+use crate::tcp::{Tcp, source_port};
 
 /// How long a closing member waits for handshakes under way.
 const HANDSHAKES: Duration = Duration::from_millis(200);
@@ -272,6 +272,7 @@ impl Group {
             // The process that withdrew the listener knows the option's name too.
             _ if shared.is_some() => known.filter(|_| known == shared).or(shared),
             _ if firewall.is_some() => firewall,
+            _ if source_port::is_steered_elsewhere(tcp, &self.address) => Some(Reason::Overlap),
             _ if self.has_overlap(host, registry) => Some(Reason::Overlap),
             _ => is_balanced.then_some(Reason::Balanced),
         }

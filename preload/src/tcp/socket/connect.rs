@@ -11,7 +11,9 @@ use super::{Binding, Fresh, Stage, TcpSocket, Unconnected, transfer};
 use crate::descriptors::{Entry, File, Reason};
 use crate::readiness::Watch;
 use crate::sys::outcome::{Outcome, Stop};
-use crate::sys::{heap, kernel};
+use crate::sys::{cancel, heap, kernel};
+use crate::tcp::lane::{Refusal, TcpLane};
+use crate::tcp::source_port::{self, SourcePort};
 use crate::tcp::{Tcp, listener};
 use crate::transport::Blocked;
 
@@ -41,8 +43,9 @@ pub fn bind(socket: &TcpSocket, address: Option<SocketAddr>) -> Outcome<()> {
             return Err(Errno::ADDRINUSE.into());
         }
         Some(address) => {
-            (socket.file).with_fd(|fd| rustix::net::bind(kernel::borrow(fd), &address))?;
+            bind_placeholder(tcp, &socket.file, address)?;
             it.binding = Binding::Real;
+            open_source_port(tcp, it, address);
         }
         None => {
             fresh.hand_off(Reason::Call);
@@ -52,11 +55,58 @@ pub fn bind(socket: &TcpSocket, address: Option<SocketAddr>) -> Outcome<()> {
     Ok(())
 }
 
-/// Whether connections that outlived their listener, and that the kernel cannot see, are in the way.
+/// Gives a socket its port now, since the program is about to look at it.
+pub(super) fn look_up_port(tcp: &Tcp, socket: &mut Unconnected) {
+    if let Binding::Deferred(address) = socket.binding {
+        socket.bind_placeholder();
+        open_source_port(tcp, socket, address);
+    }
+}
+
+/// The placeholder has just been bound to `address`.
+fn open_source_port(tcp: &Tcp, socket: &mut Unconnected, address: SocketAddr) {
+    let attributes = &mut socket.attributes;
+    attributes.alter_placeholder();
+    let open = || SourcePort::open(tcp, attributes, address.port() != 0);
+    attributes.source_port = cancel::shielded(open);
+    // With `IP_BIND_ADDRESS_NO_PORT` it has no port yet, and the pool can still give one.
+    if attributes.source_port.is_none() && address.port() == 0 && !is_link_local(address) {
+        socket.binding = Binding::Deferred(address);
+    }
+}
+
+/// The process's own port pool makes way.
+fn bind_placeholder(tcp: &Tcp, file: &File, address: SocketAddr) -> rustix::io::Result<()> {
+    let bind = || file.with_fd(|fd| rustix::net::bind(kernel::borrow(fd), &address));
+    match bind() {
+        Err(Errno::ADDRINUSE) => {
+            let has_freed = |lane: &&TcpLane| lane.give_up_port(address.port());
+            let lanes: Vec<_> = tcp.lanes().filter(has_freed).collect();
+            let outcome = if lanes.is_empty() {
+                Err(Errno::ADDRINUSE)
+            } else {
+                bind()
+            };
+            lanes.iter().for_each(|lane| lane.grow_port_pool_or_log());
+            outcome
+        }
+        outcome => outcome,
+    }
+}
+
+/// Whether connections that the kernel cannot see are in the way: those that have outlived their
+/// listener, or the socket that bound their port.
 fn is_taken(tcp: &Tcp, file: &File, address: SocketAddr) -> bool {
-    (tcp.lanes()).any(|lane| lane.lock_only().has_connection_without_listener(address))
-        && !is_on(file, libc::SOL_SOCKET, libc::SO_REUSEADDR)
-        && !is_on(file, libc::SOL_SOCKET, libc::SO_REUSEPORT)
+    let is_shared = || {
+        is_on(file, libc::SOL_SOCKET, libc::SO_REUSEADDR)
+            || is_on(file, libc::SOL_SOCKET, libc::SO_REUSEPORT)
+    };
+    let name = source_port::name_of(file, address);
+    tcp.lanes().any(|lane| {
+        let state = lane.lock_only();
+        state.has_remains_on(&name, is_shared)
+            || (state.has_connection_without_listener(address) && !is_shared())
+    })
 }
 
 pub fn is_on(file: &File, level: c_int, name: c_int) -> bool {
@@ -79,19 +129,34 @@ pub fn listen(socket: &TcpSocket, backlog: c_int) -> Outcome<()> {
     it.bind_placeholder();
     it.binding = Binding::Real;
     it.attributes.alter_placeholder();
-    listen()?;
-    match listener::prepare(socket.tcp, &it.attributes) {
-        Ok(prepared) => prepared.start(fresh.take(), |key| _ = socket.listener.set(key)),
-        Err(reason) => fresh.hand_off(reason),
+    let port = it.attributes.source_port.take();
+    let start = || {
+        listen()?;
+        match listener::prepare(socket.tcp, &fresh.get().attributes) {
+            Ok(prepared) => prepared.start(fresh.take(), |key| _ = socket.listener.set(key)),
+            Err(reason) => fresh.hand_off(reason),
+        }
+        Ok(())
+    };
+    match port {
+        Some(port) => port.give_to_listener(socket.tcp, start),
+        None => start(),
     }
-    Ok(())
 }
 
 pub fn start(socket: &TcpSocket, peer: Option<SocketAddr>) -> Outcome<bool> {
     match (socket.stage()?, peer) {
         (Stage::Unconnected(mut fresh), _) => {
-            let address = peer.ok_or(Reason::Call);
-            if let Err(reason) = address.and_then(|peer| send_syn(socket.tcp, &mut fresh, peer)) {
+            let address = peer.ok_or(Reason::Call.into());
+            if let Err(refusal) = address.and_then(|peer| send_syn(socket.tcp, &mut fresh, peer)) {
+                let reason = match refusal {
+                    Refusal::Kernel(reason) => reason,
+                    Refusal::Error(error) => {
+                        let own = fresh.get().attributes.source_port.iter_mut();
+                        own.for_each(|port| port.note_unconnected());
+                        return Err(error.into());
+                    }
+                };
                 fresh.connect_by_kernel(socket, peer, reason);
                 return Err(Stop::Kernel);
             }
@@ -119,7 +184,7 @@ pub fn start(socket: &TcpSocket, peer: Option<SocketAddr>) -> Outcome<bool> {
     }
 }
 
-fn send_syn(tcp: &Tcp, fresh: &mut Fresh, given: SocketAddr) -> Result<(), Reason> {
+fn send_syn(tcp: &Tcp, fresh: &mut Fresh, given: SocketAddr) -> Result<(), Refusal> {
     tcp.open_host().ok_or(Reason::NoOffload)?;
     let Unconnected {
         attributes,
@@ -131,53 +196,56 @@ fn send_syn(tcp: &Tcp, fresh: &mut Fresh, given: SocketAddr) -> Result<(), Reaso
         || remote.port() == 0
         || (attributes.v6 && remote.is_ipv4() && is_v6_only())
     {
-        return Err(Reason::Call);
+        return Err(Reason::Call.into());
+    }
+    if remote.ip().is_loopback() {
+        return Err(Reason::Local.into());
     }
     // Only the kernel knows whether a one-shot watch has fired already, and a watch cannot be taken
     // out of its set once the number that it was added under is closed.
     let must_stay = |watch: &Watch| watch.is_one_shot() || !attributes.file.has_number(watch.fd);
     if attributes.watches.iter().any(must_stay) {
-        return Err(Reason::Epoll);
+        return Err(Reason::Epoll.into());
     }
     if heap::is_short() {
-        return Err(Reason::Memory);
+        return Err(Reason::Memory.into());
     }
     let options = attributes.options().towards(remote);
+    let own_scope = attributes
+        .source_port
+        .as_ref()
+        .and_then(|it| scope(it.address));
     let scope = scope(given).filter(|_| is_link_local(given));
     let query = RouteQuery {
         destination: remote.ip(),
         source: match binding {
             Binding::None => None,
             Binding::Deferred(address) => Some(address.ip()),
-            Binding::Real => return Err(Reason::OwnPort),
+            Binding::Real => Some(
+                attributes
+                    .source_port
+                    .as_ref()
+                    .ok_or(Reason::OwnPort)?
+                    .address
+                    .ip(),
+            ),
         },
-        interface: match (attributes.options().device, scope) {
-            (Some(device), Some(scope)) if device != scope => return Err(Reason::NoRoute),
+        interface: match (attributes.options().device.or(own_scope), scope) {
+            (Some(device), Some(scope)) if device != scope => return Err(Reason::NoRoute.into()),
             (device, scope) => device.or(scope),
         },
         tos: options.traffic_class,
     };
     let (lane, route) = tcp.route(remote, &query)?;
-    let attempt = || {
-        let mut locked = lane.lock();
-        let (state, port) = locked.parts();
-        let id = state.connect(port.now, &route, remote, &options)?;
-        Ok((locked, id))
-    };
-    let (mut locked, id) = attempt().or_else(|reason| {
-        // The service thread has not kept up, so do its work.
-        let network = || lane.host.network.lock();
-        let has_source = || {
-            (network().link(route.interface))
-                .is_some_and(|link| link.addresses.contains(&route.source))
-        };
-        match reason {
-            Reason::NoPorts => lane.grow_port_pool_or_log(),
-            Reason::Interface if has_source() => lane.steer_or_log(),
-            _ => return Err(reason),
+    let (mut locked, id) = match &mut attributes.source_port {
+        Some(own) => own.connect(tcp, (lane, &route), remote, &options)?,
+        None => {
+            let mut locked = lane.lock();
+            let (state, port) = locked.parts();
+            let id = state.connect(port.now, &route, remote, &options)?;
+            (locked, id)
         }
-        attempt()
-    })?;
+    };
     let attributes = fresh.take();
     (attributes.watches).mirror(libc::EPOLL_CTL_DEL, &attributes.file);
     let (state, port) = locked.parts();
@@ -209,7 +277,8 @@ pub fn finish(socket: &TcpSocket) -> Outcome<Option<Blocked>> {
     // As in Linux, a socket whose failed connect has been reported can connect again.
     let failure = state.stack.take_failure(id);
     state.stack.abort(port.now, id);
-    let attributes = state.remove(port, key);
+    let mut attributes = state.remove(port, key);
+    (attributes.source_port.iter_mut()).for_each(|port| port.note_unconnected());
     (attributes.watches).mirror(libc::EPOLL_CTL_ADD, &socket.file);
     socket.file.publish(Entry::Open);
     *unconnected = Some(Unconnected::new(attributes));

@@ -272,7 +272,10 @@ impl Stage<'_> {
 
 impl Unconnected {
     fn new(attributes: Attributes) -> Box<Self> {
-        let binding = Binding::None;
+        let binding = match attributes.source_port {
+            Some(_) => Binding::Real,
+            None => Binding::None,
+        };
         Box::new(Self {
             attributes,
             binding,
@@ -302,6 +305,7 @@ impl Fresh<'_> {
 
     fn hand_off(mut self, reason: Reason) {
         self.get().bind_placeholder();
+        self.get().attributes.release_source_port();
         self.take().file.leave_to_kernel(reason);
     }
 
@@ -316,6 +320,7 @@ impl Fresh<'_> {
         }
         totals::left_to_kernel(reason);
         self.get().bind_placeholder();
+        self.get().attributes.release_source_port();
         let mut candidate = Candidate::new(self.take(), reason);
         candidate.needs_rule_check = true;
         *socket.candidate.lock() = Some(candidate);

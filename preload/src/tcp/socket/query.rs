@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use warmwire_host::stats::{self, Carrier};
 use warmwire_stack::{Congestion, State as Phase};
 
-use super::{Connected, Stage, TcpSocket};
+use super::{Connected, Stage, TcpSocket, connect};
 use crate::descriptors::{Entry, Reason};
 use crate::sys::kernel::SIOCOUTQNSD;
 use crate::sys::outcome::{Outcome, Stop};
@@ -23,7 +23,7 @@ pub fn local_address(socket: &TcpSocket) -> Outcome<SocketAddr> {
             let local = connected.locked.stack.flow(connected.id).local;
             return Ok(present(connected, local));
         }
-        Stage::Unconnected(mut fresh) => fresh.get().bind_placeholder(),
+        Stage::Unconnected(mut fresh) => connect::look_up_port(socket.tcp, fresh.get()),
         Stage::OnKernel(on_kernel) => return on_kernel.local_address(),
         Stage::Listening(_) => {}
     }

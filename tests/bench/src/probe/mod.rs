@@ -7,6 +7,7 @@ mod churn;
 mod clients;
 mod echo;
 mod epoll;
+mod ports;
 mod process;
 mod ring;
 
@@ -30,6 +31,14 @@ pub enum Probe {
     Connects {
         server: IpAddr,
         count: usize,
+    },
+    Dial {
+        server: IpAddr,
+        count: u16,
+        source: ports::Source,
+    },
+    Listens {
+        count: u16,
     },
     Crowd {
         idle: usize,
@@ -84,6 +93,12 @@ impl Probe {
             Self::Sink => echo::sink(),
             Self::AfterSilence { count } => clients::after_silence(count),
             Self::Connects { server, count } => clients::connects(server, count),
+            Self::Dial {
+                server,
+                count,
+                source,
+            } => ports::dial(server, count, source),
+            Self::Listens { count } => ports::listens(count),
             Self::Crowd {
                 idle,
                 busy,

@@ -7,6 +7,7 @@ mod instructions;
 mod latency;
 mod neighbours;
 mod overhead;
+mod ports;
 mod scale;
 mod servers;
 mod simulation;
@@ -41,6 +42,9 @@ const fn row(name: &'static str, about: &'static str, measure: fn(&Plan) -> Vec<
 #[rustfmt::skip]
 pub static ROWS: &[Row] = &[
     row("connect", "First and later connects, and start-up", latency::connect),
+    row("time-wait", "Connects beside 20,000 of a plain program's sockets in TIME_WAIT", ports::time_wait),
+    row("fixed-port", "Connects from a port of the program's own, and what its bind costs", ports::fixed_port),
+    row("kernel-connect", "Connects that the kernel must make, with and without the library", ports::kernel_connect),
     row("round-trip", "sockperf, beside the blocking and the spinning kernel and the bare ring", latency::round_trip),
     row("silence", "A round trip after half a second of silence", latency::silence),
     row("instructions", "callgrind's counts, checked against the recorded ones", instructions::count),

@@ -163,14 +163,27 @@ pub fn bind_free_port(socket: &Socket, ip: IpAddr) -> u16 {
 
 /// A socket in the peer's host, which the library knows nothing of.
 pub fn socket_of_peer(domain: c_int, kind: c_int, protocol: c_int) -> Socket {
+    in_peers_host(|| Socket::from(unseen!(SYS_socket, domain, kind, protocol)))
+}
+
+/// Runs `work` while one of the peer's settings under `/proc/sys/net` has another value.
+pub fn with_peers_sysctl(name: &str, value: &str, work: impl FnOnce()) {
+    let path = format!("/proc/sys/net/{name}");
+    let old = in_peers_host(|| std::fs::read(&path)).expect("a setting");
+    in_peers_host(|| std::fs::write(&path, value)).expect("a value");
+    work();
+    in_peers_host(|| std::fs::write(&path, old)).expect("the old value");
+}
+
+fn in_peers_host<T>(work: impl FnOnce() -> T) -> T {
     let open = |path: *const c_char| unseen!(SYS_openat, AT_FDCWD, path, O_CLOEXEC).must();
     let path: CString = setting("PEER_HOST").expect("the judge names the peer's host");
     let hosts = [path.as_ptr(), c"/proc/thread-self/ns/net".as_ptr()].map(open);
     unseen!(SYS_setns, hosts[0], CLONE_NEWNET).must();
-    let socket = Socket::from(unseen!(SYS_socket, domain, kind, protocol));
+    let result = work();
     unseen!(SYS_setns, hosts[1], CLONE_NEWNET).must();
     for host in hosts {
         unseen!(SYS_close, host);
     }
-    socket
+    result
 }

@@ -23,9 +23,9 @@ pub const SCENARIOS: &[Scenario] = &[
         .per_family()
         .uses_kernel(),
     scenario!(dissolving_a_connection).uses_kernel(),
-    scenario!(bind_before_connect).per_family().uses_kernel(),
+    scenario!(bind_before_connect).per_family(),
     scenario!(binding_only_an_address_keeps_offload).per_family(),
-    scenario!(a_port_in_use_cannot_be_bound).uses_kernel(),
+    scenario!(a_port_in_use_cannot_be_bound),
     scenario!(a_mapped_address_is_ipv4).once(),
     scenario!(no_route).per_family(),
     scenario!(loopback_and_our_own_address)
@@ -39,7 +39,7 @@ pub const SCENARIOS: &[Scenario] = &[
         .uses_kernel(),
 ];
 
-fn exchange(ours: &Socket, peer: &Socket) -> impl std::fmt::Debug + use<> {
+pub(super) fn exchange(ours: &Socket, peer: &Socket) -> impl std::fmt::Debug + use<> {
     let there = (ours.write(b"ping"), peer.read(9));
     peer.deliver(b"pong", ours);
     (

@@ -18,6 +18,7 @@ mod polling;
 mod process;
 mod random;
 mod signals;
+mod source_ports;
 mod stress;
 mod take_over;
 mod threads;
@@ -44,6 +45,7 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         polling::SCENARIOS,
         random::SCENARIOS,
         signals::SCENARIOS,
+        source_ports::SCENARIOS,
         stress::SCENARIOS,
         take_over::SCENARIOS,
         threads::SCENARIOS,

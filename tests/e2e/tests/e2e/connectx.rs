@@ -20,6 +20,7 @@ on_each_connectx!(
     workers_that_inherit_a_listener_and_drop_root_get_verbs_unasked,
     a_child_that_drops_root_and_then_connects_stays_on_verbs,
     a_child_forked_without_privilege_says_that_it_runs_on_packet,
+    a_client_that_drops_root_and_then_binds_stays_on_verbs,
 );
 
 #[track_caller]
@@ -220,4 +221,19 @@ fn a_child_forked_without_privilege_says_that_it_runs_on_packet() {
         warning.contains("in place of verbs") && warning.contains("CAP_NET_RAW"),
         "{warning}"
     );
+}
+
+fn a_client_that_drops_root_and_then_binds_stays_on_verbs() {
+    if !can_change_user() {
+        return;
+    }
+    let stage = Stage::client_on(Verbs);
+    let _server = listener(&stage, &["serve"]);
+    let connect = format!("connect-from 20000 {}", stage.address);
+    let steps = ["drop-root", &connect, "talk 100", "say done", "hang"];
+    let mut client = Process::spawn(&mut peer(&stage.client, &steps));
+    client.wait_for_output("done");
+    assert_unprivileged(client.id());
+    assert_on_verbs(client.id());
+    stage.assert_carried();
 }

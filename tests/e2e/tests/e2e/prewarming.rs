@@ -28,11 +28,18 @@ fn connect_1000_times(prewarm: &str) -> Stage {
     let stage = Stage::client_on(Backend::Verbs);
     let _server = stage.listen();
     let connect = format!("connect {}", stage.address);
-    let others = format!("repeat 999 {connect}");
-    let steps = ["mark main", &connect, "mark first", &others, "mark last"];
+    // On a busy machine they may outrun the pool, and the kernel then makes some.
+    let others = format!("repeat 999 connect-offloaded {}", stage.address);
+    let steps = [
+        "mark main",
+        &connect,
+        "expect-offloaded",
+        "mark first",
+        &others,
+        "mark last",
+    ];
     let mut client = peer(&stage.client, &steps);
     run(logged(&stage, &mut client).env("WARMWIRE_PREWARM", prewarm)).success();
-    stage.client.assert_began_offloaded();
     stage
 }
 

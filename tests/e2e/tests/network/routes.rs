@@ -126,9 +126,15 @@ fn a_route_that_was_just_changed_is_obeyed(backend: Backend) {
             "ip address add 198.51.100.{round}/24 dev eth0
              ip route replace 198.51.100.2 dev eth0 src 198.51.100.{round}"
         );
+        // `connect` does not wait for a new address to be steered, so the kernel may make this one.
+        client.races(&connect, || _ = net.client.sh(&change));
+        assert_eq!(client.answer(), format!("ok 198.51.100.{round}"));
+        client.must("talk");
+        client.comes_to_reach(V4, &net.client, backend);
+        let back = "ip route replace 198.51.100.2 dev eth0 src 198.51.100.1";
         carried(&net.client, backend, || {
-            client.races(&connect, || _ = net.client.sh(&change));
-            assert_eq!(client.answer(), format!("ok 198.51.100.{round}"));
+            client.races(&connect, || _ = net.client.sh(back));
+            assert_eq!(client.answer(), "ok 198.51.100.1");
             client.must("talk");
         });
     }

@@ -4,6 +4,7 @@
 
 mod descriptors;
 mod listener;
+mod ports;
 mod process;
 mod serving;
 
@@ -63,6 +64,12 @@ impl Peer {
             "serve-http" => serving::http(self.listener()?)?,
 
             "connect" => self.streams.push(TcpStream::connect(rest)?),
+            "connect-offloaded" => self.streams.push(ports::connect_offloaded(rest)?),
+            "connect-from" => self.streams.push(ports::connect_from(rest, false)?),
+            "connect-from-on-thread" => self.streams.push(ports::connect_from(rest, true)?),
+            "expect-offloaded" => assert!(ports::is_offloaded(self.stream()?)),
+            "keep-one-in" => ports::keep_one_in(number()?, &mut self.streams),
+            "talk-on-all" => ports::talk_on_all(&self.streams, number()?)?,
             "talk" => traffic::talk(self.stream()?, number()?)?,
             "stream" => traffic::stream_through(self.stream()?, number()?)?,
             "echo" => traffic::echo(self.stream()?)?,
