@@ -83,5 +83,5 @@ fn named(interface: &[u8]) -> libc::ifreq {
 unsafe fn control(socket: impl AsFd, command: usize, request: &mut libc::ifreq) -> Result<()> {
     let request = std::ptr::from_mut(request) as usize;
     // SAFETY: the caller's promise.
-    unsafe { syscall::call(Sysno::ioctl, [syscall::number(socket), command, request]) }.map(drop)
+    unsafe { syscall::call(Sysno::ioctl, [syscall::number(&socket), command, request]) }.map(drop)
 }

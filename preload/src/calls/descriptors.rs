@@ -107,7 +107,8 @@ pub fn duplicate_onto(old: RawFd, new: RawFd, close_on_exec: bool) -> Outcome<us
     }
     // One of our threads may be using that number, or be about to take it.
     let paused = (own::is_near_kept(new) && !ENTRIES.is_known(new)).then(thread::pause_others);
-    if let Some(paused) = paused.as_ref().filter(|_| own::is_kept(new)) {
+    // A listener that rejoins its group after the move may open a descriptor, and get the same number.
+    while let Some(paused) = paused.as_ref().filter(|_| own::is_kept(new)) {
         move_own_descriptor(new, paused)?;
     }
     let process = Process::current().ok_or(Stop::Kernel)?;

@@ -112,13 +112,13 @@ pub fn mirror_pools(tcp: &Tcp) {
             .link(lane.interface.index)
             .filter(|_| mirror.is_lasting);
         for &address in link.iter().flat_map(|link| &link.addresses) {
-            let rule = |&local| Rule::Ports {
+            let rule = |local| Rule::Ports {
                 address,
                 local,
                 remote: PortSlice::ALL,
             };
             if !matches!(address, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
-                let rules = state.ports.blocks.iter().map(rule);
+                let rules = state.ports.blocks().map(rule);
                 pools.extend(rules.map(|rule| (lane.interface.index, rule)));
             }
         }

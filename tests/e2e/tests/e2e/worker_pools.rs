@@ -87,8 +87,16 @@ impl<'a> Load<'a> {
     }
 
     /// Also proves that the server's kernel had at most 5% of the segments, and gives its counters.
+    /// What the workers' start costs depends on the machine's speed, so the load goes on until that
+    /// is made up for.
     #[track_caller]
-    fn assert_offloaded(self) -> TcpCounters {
+    fn assert_offloaded(mut self) -> TcpCounters {
+        let (stage, [client, server]) = (self.stage, self.before);
+        self.wrk
+            .wait_until("the kernel's share is under 4.8%", |_| {
+                let kernels = segments(stage.server.tcp_counters() - server);
+                kernels * 21 <= segments(stage.client.tcp_counters() - client)
+            });
         let [all, kernels] = self.finish();
         assert!(segments(kernels) * 20 <= segments(all));
         kernels

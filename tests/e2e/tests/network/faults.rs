@@ -133,7 +133,12 @@ fn a_listener_whose_rules_do_not_fit_stays_on_the_kernel() {
         let mut client = Puppet::start(&net.client, Kernel);
         for (port, carrier) in [(full - 1, backend), (full, Kernel)] {
             let target = format!("[2001:db8::2]:{port}");
-            carried(&net.server, carrier, || client.calls(&target));
+            let before = net.server.tcp_counters();
+            client.calls(&target);
+            // A client that the kernel accepts is taken over, if one more rule fits.
+            let counters = net.server.tcp_counters() - before;
+            assert_eq!(counters.passive_opens, u64::from(carrier == Kernel));
+            assert!(carrier == Kernel || counters.is_offloaded());
         }
         server.process.wait().success();
         assert_nothing_is_left(&net.server);
