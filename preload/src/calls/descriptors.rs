@@ -105,6 +105,10 @@ pub fn duplicate_onto(old: RawFd, new: RawFd, close_on_exec: bool) -> Outcome<us
     if thread::is_vfork_child() || (source.is_none() && !kernel::is_open(old)) {
         return Err(Stop::Kernel);
     }
+    // A thread that warms the process uses low numbers for a moment.
+    if let Some(process) = Process::current().filter(|process| process.may_be_warming()) {
+        process.finish_warming();
+    }
     // One of our threads may be using that number, or be about to take it.
     let paused = (own::is_near_kept(new) && !ENTRIES.is_known(new)).then(thread::pause_others);
     // A listener that rejoins its group after the move may open a descriptor, and get the same number.
@@ -168,7 +172,6 @@ pub fn change_flags(fd: RawFd, change: impl FnOnce(RawFd) -> Result<usize>) -> O
     let (process, open) = hold(fd)?;
     // An ancestor that carried it would not know of the change.
     let (file, socket) = (open.file(), open.socket(process));
-    let was_nonblocking = file.is_nonblocking();
     let (result, flags) = file.with_fd(|fd| {
         let result = change(fd)?;
         let flags = rustix::fs::fcntl_getfl(kernel::borrow(fd))?;
@@ -179,9 +182,7 @@ pub fn change_flags(fd: RawFd, change: impl FnOnce(RawFd) -> Result<usize>) -> O
         if !(OFlags::NONBLOCK | OFlags::RDWR).contains(flags) {
             socket.note_altered();
         }
-        if flags.contains(OFlags::NONBLOCK) != was_nonblocking {
-            socket.note_flags_changed();
-        }
+        socket.note_flags_changed();
     }
     if flags.bits() & libc::O_ASYNC as u32 != 0 {
         open.hand_off(process, Reason::Call);

@@ -212,9 +212,16 @@ impl AnyEvent<'_> {
     #[cold]
     fn check_one_shots(&mut self, thorough: bool) -> Outcome<Option<usize>> {
         let mut one_shots = self.set.lock_one_shots();
+        let mut is_first = true;
         loop {
             let result = self.collect(thorough)?;
-            let kept = one_shots.settle(&mut result.events[..result.filled], &result.listeners);
+            // A lane reports a spent watch once. What it reports again is another with the same data.
+            let from_lanes = if std::mem::take(&mut is_first) {
+                &result.listeners[..]
+            } else {
+                &[]
+            };
+            let kept = one_shots.settle(&mut result.events[..result.filled], from_lanes);
             // A source wakes us later only if it had nothing to report.
             if kept > 0 || result.filled == 0 {
                 return Ok((kept > 0).then_some(kept));

@@ -22,6 +22,8 @@ pub(super) struct Children {
     list: Mutex<Vec<Child>>,
     /// The newest child's `fork`, or zero.
     newest: AtomicU64,
+    /// The newest `fork` whose child got a connection but no channel, and so may live for ever.
+    unwatched: AtomicU64,
 }
 
 struct Child {
@@ -63,6 +65,10 @@ impl Children {
         Ok(theirs)
     }
 
+    pub fn note_unwatched(&self, fork: u64) {
+        self.unwatched.store(fork, Release);
+    }
+
     /// Tells the children that there is nothing left to ask for.
     pub fn dismiss_all(&self) {
         self.list.lock().clear();
@@ -92,7 +98,7 @@ impl Children {
         });
         let newest = self.note_newest(&list);
         drop(list);
-        process.tell(Event::NewestChild(newest));
+        process.tell(Event::NewestChild(newest.max(self.unwatched.load(Acquire))));
         for (fork, subject, reply) in requests {
             // Closing the reply channel says "done"; a byte says "failed".
             if let (false, Some(reply)) = (grant(process, fork, subject), reply.first()) {

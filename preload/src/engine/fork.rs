@@ -53,6 +53,9 @@ fn share_with_child(process: &'static Process) -> Option<OwnedFd> {
         Open::Inherited(inherited) => inherited.socket.before_fork(),
         _ => open.own_socket().is_some_and(Socket::before_fork),
     });
+    if on_kernel > 0 && process.engine().is_none() {
+        process.children.note_unwatched(fork);
+    }
     let is_on_lane = |(_, entry)| matches!(entry, Entry::Connected(_));
     let engine = (process.engine()).filter(|_| on_kernel > 0 || ENTRIES.iter().any(is_on_lane))?;
     let expect = || process.children.expect(engine.host, fork).ok();
@@ -86,7 +89,8 @@ impl Forking {
     pub unsafe fn finish_in_child(self) {
         if !thread::are_others_paused() {
             // Our state may be half changed. Without a `Process`, the child leaves it alone.
-            return;
+            // The parent must go on counting it as a holder.
+            return std::mem::forget(self.channel);
         }
         // SAFETY: a forked child has one thread.
         unsafe { thread::keep_only_current() };
@@ -94,6 +98,7 @@ impl Forking {
             return;
         };
         let mut ancestors = parent.ancestors.clone();
+        let has_channel = self.channel.is_some();
         let index = self.channel.and_then(|channel| ancestors.add(channel));
         let lineage = *parent.lineage.lock();
         let child = Process::new(lineage, ancestors, parent.is_forbidden());
@@ -104,6 +109,10 @@ impl Forking {
         kept.extend(super::statistics::inherited());
         warmwire_ring::descriptor::close_in_child(&kept);
         Process::set_current(Some(child));
+        if has_channel && index.is_none() {
+            // The parent will believe that this process has gone.
+            retire::hand_off_unconnected(child, Reason::Clone);
+        }
     }
 }
 

@@ -126,6 +126,13 @@ pub fn before_death() {
 /// Before something that may end the process without passing our hooks, such as `daemon`.
 pub fn before_unseen_end(reason: Reason) {
     if let Some(process) = own_process() {
+        // Or a take-over that is under way would put a connection on a lane again.
+        let lasting = if reason == Reason::Fork {
+            Reason::Clone
+        } else {
+            reason
+        };
+        hand_off_unconnected(process, lasting);
         process.tell(Event::Evacuate(reason));
     }
 }

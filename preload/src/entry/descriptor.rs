@@ -8,7 +8,7 @@ use super::opening::made;
 use super::{checked, fail, is_claimed, memory};
 use crate::calls::{descriptors, with_socket};
 use crate::descriptors::{ENTRIES, Reason};
-use crate::engine;
+use crate::engine::{self, Process};
 use crate::sys::call::{aside, call};
 use crate::sys::outcome::Stop;
 use crate::sys::{cancel, thread};
@@ -21,6 +21,12 @@ const SIOCATMARK: c_ulong = 0x8905;
 #[inline(always)]
 fn matters(fd: c_int) -> bool {
     ENTRIES.is_known(fd) || is_kept(fd)
+}
+
+/// Whether the library has a number, or may be about to use it.
+#[inline(always)]
+fn is_in_the_way(fd: c_int) -> bool {
+    matters(fd) || own::is_near_kept(fd) || Process::current().is_some_and(Process::may_be_warming)
 }
 
 #[inline(always)]
@@ -101,10 +107,10 @@ hooks! {
     fn dup(old: c_int) -> c_int where ENTRIES.is_used() || is_kept(old) => {
         duplicate(old, None, false, || dup::real(old))
     }
-    fn dup2(old: c_int, new: c_int) -> c_int where matters(old) || matters(new) || own::is_near_kept(new) => {
+    fn dup2(old: c_int, new: c_int) -> c_int where matters(old) || is_in_the_way(new) => {
         duplicate_onto(old, new, false)
     }
-    fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int where (matters(old) || matters(new) || own::is_near_kept(new)) && flags & !libc::O_CLOEXEC == 0 => {
+    fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int where (matters(old) || is_in_the_way(new)) && flags & !libc::O_CLOEXEC == 0 => {
         duplicate_onto(old, new, flags != 0)
     }
     fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int where matters(fd) || duplicates(command) => {

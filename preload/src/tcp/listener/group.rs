@@ -165,9 +165,6 @@ impl Group {
         let others = self.share.other_slots();
         own.others = others;
         let is_used = self.is_used.load(Relaxed);
-        if others != 0 && is_used {
-            registry.heartbeat.start(host);
-        }
         // An `accept` through io_uring would never find the clients that wait on our lanes.
         if (others != 0 || sys::io_uring::is_expected()) && !is_used {
             self.is_member.store(false, Relaxed);
@@ -183,6 +180,9 @@ impl Group {
         self.set_obstacle(&mut own, obstacle);
         let takes_clients = self.is_member.load(Relaxed) && listens && obstacle.is_none();
         own.slot = self.share.keep_slot(own.slot, takes_clients);
+        if self.needs_heartbeats(&own) {
+            registry.heartbeat.start(host);
+        }
         let due = own.slot.map_or(Slices(0), |slot| {
             let others = others & !(1 << slot);
             let rank = (others & ((1 << slot) - 1)).count_ones();
@@ -227,12 +227,19 @@ impl Group {
         self.publish(&own);
         let others = own.others;
         own.heartbeats.observe(&self.share.page, others);
+        let goes_on = self.needs_heartbeats(&own);
         let is_relayed = self.share.page.relayed().load(Relaxed) & own.slices.0 != 0;
         if self.relay_duty(&own) != own.relays || is_relayed {
             drop(own);
             self.reconcile(tcp, registry);
         }
-        others != 0 && self.is_used.load(Relaxed)
+        goes_on
+    }
+
+    /// A sibling that has no slot may be counting ours all the same.
+    fn needs_heartbeats(&self, own: &Membership) -> bool {
+        self.is_used.load(Relaxed)
+            && (own.others != 0 || (own.slot.is_some() && self.share.is_shared()))
     }
 
     fn relay_duty(&self, own: &Membership) -> Slices {

@@ -228,7 +228,9 @@ impl Listening<'_> {
         if self.listener().group.share.is_inherited_only() {
             // As in Linux, the watches last while any process holds the listener. They may be in
             // a set that those processes share.
-            self.attributes().watches = Watches::default();
+            let Attributes { watches, file, .. } = self.attributes();
+            (watches.iter()).for_each(|watch| watch.set.lock_one_shots().forget(watch, file));
+            *watches = Watches::default();
         }
         self.remove();
     }

@@ -21,7 +21,7 @@ pub use connect::is_on;
 use on_kernel::OnKernel;
 pub use on_kernel::accepted_by_kernel;
 use rustix::net::SocketFlags;
-pub use sharing::borrow;
+pub use sharing::{borrow, read_flags};
 pub use transfer::{try_receive, try_send};
 use warmwire_stack::ConnectionId;
 

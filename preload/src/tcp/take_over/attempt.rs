@@ -15,7 +15,7 @@ use crate::lane::TRANSLATED;
 use crate::sys::sync::Arc;
 use crate::sys::{self, Instant, heap, kernel, thread};
 use crate::tcp::lane::TcpLane;
-use crate::tcp::socket::TcpSocket;
+use crate::tcp::socket::{TcpSocket, read_flags};
 use crate::tcp::{Tcp, read_back, rule_file};
 use crate::transport::Socket;
 
@@ -161,6 +161,7 @@ fn settle_loan(tcp: &Tcp, socket: &TcpSocket, fd: RawFd) -> Result<(), Setback> 
     let candidate = slot.as_mut().ok_or(Setback::passing("it has gone"))?;
     let options = read_back::options(host, fd, &mut candidate.attributes);
     options.and_then(|outcome| outcome).map_err(lasting)?;
+    read_flags(&candidate.attributes.file);
     candidate.loan = None;
     Ok(())
 }
