@@ -129,6 +129,8 @@ impl Probe {
 
 /// A connection that the server has accepted and answered.
 fn open() -> TcpStream {
+    // The port pool grows in the background, and this program has one core.
+    std::thread::sleep(Duration::from_micros(200));
     let stream = TcpStream::connect((SERVER, PORT)).expect("connect");
     stream.set_nodelay(true).expect("TCP_NODELAY");
     round_trip(&stream);

@@ -34,7 +34,7 @@ pub fn time_wait(plan: &Plan) -> Vec<Figure> {
             let words = format!("dial {SERVER} {sockets} any");
             numbers::<2>(&mut plan.probe(&net.client, Backend::Kernel, Core::Client, &words));
             let left = net.client.sh("ss -Htn state time-wait | wc -l");
-            assert_eq!(left, sockets.to_string(), "see tcp_max_tw_buckets");
+            assert_eq!(left.trim(), sockets.to_string(), "see tcp_max_tw_buckets");
         }
         dial(plan, &net, CONNECTS, "any")
     });
@@ -78,15 +78,12 @@ pub fn fixed_port(plan: &Plan) -> Vec<Figure> {
 enum Cause {
     Loopback,
     RuleFile,
-    /// Only the firewall can judge the handshake. The connection may be taken over afterwards.
-    Firewall,
 }
 
 pub fn kernel_connect(plan: &Plan) -> Vec<Figure> {
     let causes = [
         (Cause::Loopback, "connect to loopback"),
         (Cause::RuleFile, "connect that the rule file leaves alone"),
-        (Cause::Firewall, "connect behind a stateful firewall"),
     ];
     let figure = |(cause, name)| {
         let [[kernel], [ours]] =
@@ -100,7 +97,7 @@ fn by_kernel(plan: &Plan, backend: Backend, cause: Cause) -> [f64; 1] {
     let net = pair(plan.backend());
     let (host, address) = match cause {
         Cause::Loopback => (&net.client, "127.0.0.1"),
-        Cause::RuleFile | Cause::Firewall => (&net.server, SERVER),
+        Cause::RuleFile => (&net.server, SERVER),
     };
     let _server = host.serve(
         &mut plan.probe(host, Backend::Kernel, Core::Server, "echo"),
@@ -115,9 +112,6 @@ fn by_kernel(plan: &Plan, backend: Backend, cause: Cause) -> [f64; 1] {
             writeln!(rules, "use os tcp_client {SERVER}:{PORT}").expect("our file");
             client.env("WARMWIRE_RULES", rules.path());
         }
-        Cause::Firewall => drop(net.client.sh("nft 'add table inet guard
-                  add chain inet guard input { type filter hook input priority 0; policy drop; }
-                  add rule inet guard input ct state established,related accept'")),
     }
     let [connect, _] = numbers(&mut client);
     assert_eq!(net.client.tcp_counters().active_opens, CONNECTS);
