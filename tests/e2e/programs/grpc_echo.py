@@ -16,7 +16,9 @@ def serve(address):
         "Each": grpc.stream_stream_rpc_method_handler(lambda requests, _: requests),
     }
     server = grpc.server(ThreadPoolExecutor(CALLERS))
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Echo", methods)])
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler("Echo", methods)]
+    )
     server.add_insecure_port(address)
     server.start()
     print("serving", flush=True)
@@ -29,14 +31,25 @@ def load(channel, caller, calls):
         request = f"{caller}:{call}".encode()
         assert once(request, timeout=60) == request
     requests = [LARGE, b"small", LARGE[1:]]
-    assert list(channel.stream_stream("/Echo/Each")(iter(requests), timeout=60)) == requests
+    assert (
+        list(channel.stream_stream("/Echo/Each")(iter(requests), timeout=60))
+        == requests
+    )
     return calls
 
 
 def call(address, calls):
     each = int(calls) // CALLERS
-    with grpc.insecure_channel(address) as channel, ThreadPoolExecutor(CALLERS) as callers:
-        print(sum(callers.map(lambda caller: load(channel, caller, each), range(CALLERS))), "calls")
+    with (
+        grpc.insecure_channel(address) as channel,
+        ThreadPoolExecutor(CALLERS) as callers,
+    ):
+        print(
+            sum(
+                callers.map(lambda caller: load(channel, caller, each), range(CALLERS))
+            ),
+            "calls",
+        )
 
 
 {"serve": serve, "call": call}[sys.argv[1]](*sys.argv[2:])

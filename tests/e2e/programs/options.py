@@ -42,7 +42,10 @@ def nagle(make):
 
 
 def unsupported(address):
-    for option in (socket.SOL_SOCKET, socket.SO_MARK, 7), (socket.IPPROTO_TCP, TCP_SAVE_SYN, 1):
+    for option in (
+        (socket.SOL_SOCKET, socket.SO_MARK, 7),
+        (socket.IPPROTO_TCP, TCP_SAVE_SYN, 1),
+    ):
         socket.create_connection(address).setsockopt(*option)
     connection = socket.create_connection(address)
     connection.setsockopt(socket.SOL_SOCKET, SO_ZEROCOPY, 1)
