@@ -3,7 +3,7 @@
 //! `bind` steers it, so that `connect` has no rule to wait for. Where that cannot be done, the kernel
 //! makes the connection.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ use super::claims::{Claim, Enquiry, Subject};
 use super::lane::{Lease, Locked, Refusal, TcpLane};
 use super::socket::is_on;
 use crate::descriptors::{File, Reason};
-use crate::sys::kernel;
+use crate::sys::{cancel, kernel};
 
 /// A wildcard is steered on this many interfaces, those with a gateway first.
 const MOST_INTERFACES: usize = 4;
@@ -106,7 +106,7 @@ impl SourcePort {
             (name.ipv4 || name.ipv6)
                 && (lane.capabilities.steals || host.privileges.net_admin)
                 && device.is_none_or(|device| device == lane.interface.index)
-                && !lane.lock_only().ends_of(&name).is_empty()
+                && makes_handshakes(lane, &name)
         };
         let lanes: SmallVec<[_; 16]> = tcp.lanes().filter(is_suitable).collect();
         let mut interfaces: SmallVec<[_; 16]> = lanes.iter().map(|it| it.interface.index).collect();
@@ -141,6 +141,15 @@ impl SourcePort {
     ) -> Result<(Locked, ConnectionId), Refusal> {
         let local = SocketAddr::new(route.source, self.address.port());
         let flow = Flow { local, remote };
+        if let Err(reason) = routed.may_connect(&flow) {
+            // The one wait for a rule: the answer to the kernel's SYN must meet the firewall.
+            let give_up = || {
+                tcp.lanes()
+                    .for_each(|it| it.give_up_chosen_port(&self.name))
+            };
+            cancel::shielded(give_up);
+            return Err(reason.into());
+        }
         if self.reuses_port {
             (tcp.source_ports.connects_with_reuse_port).store(true, Relaxed);
         }
@@ -202,7 +211,7 @@ impl SourcePort {
         // The work is done here, so the service thread need not wake.
         (self.leases.iter()).for_each(|lease| lease.set_lingers(true));
         for lane in tcp.lanes() {
-            match self.reuses_port || lane.host.is_filtered(self.address.is_ipv6()) {
+            match self.reuses_port || lane.host.obeys_firewall() {
                 true => lane.give_up_chosen_port(&self.name),
                 false => lane.lock_only().cede_chosen_port(&self.name),
             }
@@ -216,6 +225,22 @@ impl SourcePort {
             .for_each(|it| it.give_up_chosen_port(&self.name));
         outcome
     }
+}
+
+/// Whether the lane has an address for `name`, and the firewall does not want every handshake from it.
+fn makes_handshakes(lane: &TcpLane, name: &ListenAddress) -> bool {
+    const ANY_PEERS: [SocketAddr; 2] = [
+        SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), 443),
+        SocketAddr::new(
+            IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1)),
+            443,
+        ),
+    ];
+    let ends = lane.lock_only().ends_of(name);
+    ends.into_iter().any(|local| {
+        let remote = ANY_PEERS[usize::from(local.is_ipv6())];
+        lane.may_connect(&Flow { local, remote }) != Err(Reason::FirewallHandshake)
+    })
 }
 
 fn has_listener(lane: &TcpLane, name: &ListenAddress) -> bool {

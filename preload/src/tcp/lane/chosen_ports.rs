@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use smallvec::SmallVec;
 use warmwire_host::network::Route;
+use warmwire_ring::ETHERNET_HEADER;
 use warmwire_stack::{ConnectError, ConnectionId, Flow, ListenAddress, Options};
 
 use super::{State, TcpLane, steering};
@@ -122,22 +123,22 @@ impl ChosenPorts {
         };
         let is_kernels = is_opening || kernel_has().unwrap_or(true);
         steered.is_alone &= !is_kernels;
-        // Passed on, a SYN would come from loopback and evade the firewall. Its repeat will not.
-        !is_kernels || (is_opening && lane.host.is_filtered(flow.local.is_ipv6()))
+        // Passed on, it comes from loopback, so the firewall must be asked first.
+        let packet = frame.get(ETHERNET_HEADER..).unwrap_or_default();
+        !is_kernels || (!is_opening && !lane.admits(flow, packet, true))
     }
 }
 
 /// Whether a valid frame is a SYN without an ACK.
 fn is_opening(flow: &Flow, frame: &[u8]) -> bool {
-    const IP: usize = 14;
     const FLAGS: usize = 13;
     const SYN: u8 = 0x02;
     const ACK: u8 = 0x10;
-    let ip_len = match (flow.local, frame.get(IP)) {
+    let ip_len = match (flow.local, frame.get(ETHERNET_HEADER)) {
         (SocketAddr::V4(_), Some(first)) => usize::from(first & 0xf) * 4,
         _ => 40,
     };
-    (frame.get(IP + ip_len + FLAGS)).is_some_and(|flags| flags & (SYN | ACK) == SYN)
+    (frame.get(ETHERNET_HEADER + ip_len + FLAGS)).is_some_and(|flags| flags & (SYN | ACK) == SYN)
 }
 
 /// Whether a socket that is bound to `name` has `local`.
@@ -208,10 +209,9 @@ impl State {
     ) -> Result<ConnectionId, Refusal> {
         let is_ours = self.has_address(route.source) && !self.unmatched.is_kernels(&flow);
         let steered = self.chosen.steered.get_mut(&flow.local);
-        let verdict = self.lane.may_connect(&flow);
-        let Some(steered) = steered.filter(|it| it.is_ready && is_ours && verdict.is_ok()) else {
+        let Some(steered) = steered.filter(|it| it.is_ready && is_ours) else {
             return Err(match self.stack.vacate(&flow) {
-                true => verdict.err().unwrap_or(Reason::OwnPort).into(),
+                true => Reason::OwnPort.into(),
                 false => Refusal::Error(Errno::ADDRNOTAVAIL),
             });
         };

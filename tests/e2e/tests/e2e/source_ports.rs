@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use warmwire_e2e::Stage;
 use warmwire_e2e::servers::{curl, nginx};
 use warmwire_e2e::traffic::{self, assert_pattern, pattern};
+use warmwire_e2e::ufw::behind_ufw;
 use warmwire_harness::{Backend, PATIENCE, Process, on_each_backend, run, time_limit, wait_until};
 
 use crate::{peer, resume};
@@ -17,27 +18,65 @@ on_each_backend!(
     a_gateway_that_restarts_gets_its_port_again,
 );
 
-fn curl_downloads_from_a_fixed_port(backend: Backend) {
+fn download(stage: &Stage) {
     const LEN: usize = 2_000_000;
-    for stage in [
-        Stage::client_on(backend),
-        Stage::client_on(backend).over_ipv6(),
+    stage.write("file", pattern(LEN));
+    let _nginx = nginx(stage);
+    let mut curl = curl(stage, &stage.client, "file");
+    curl.args([
+        "--local-port",
+        &OWN.to_string(),
+        "--write-out",
+        "%{local_port}",
+    ]);
+    let curl = run(curl.args(["--output", &stage.path("copy")])).success();
+    assert_eq!((curl.stdout, &*curl.stderr), (OWN.to_string(), ""));
+    assert_pattern(&stage.read("copy"), LEN);
+    stage.assert_carried();
+}
+
+fn curl_downloads_from_a_fixed_port(backend: Backend) {
+    download(&Stage::client_on(backend));
+    download(&Stage::client_on(backend).over_ipv6());
+}
+
+#[test]
+fn curl_downloads_from_a_fixed_port_behind_ufw() {
+    let _limit = time_limit(PATIENCE * 2);
+    let stage = || Stage::client_on(Backend::Packet);
+    for stage in [stage(), stage().over_ipv6()] {
+        behind_ufw(&stage.client, &[]);
+        download(&stage);
+    }
+}
+
+#[test]
+fn a_fixed_port_does_not_get_past_the_firewall() {
+    let _limit = time_limit(PATIENCE);
+    let (ip, port) = (warmwire_harness::SERVER_V4, warmwire_e2e::PORT);
+    for (hook, rule) in [
+        (
+            "output",
+            format!("ip daddr {ip} tcp dport {port} counter drop"),
+        ),
+        (
+            "input",
+            format!("iif eth0 ip saddr {ip} tcp sport {port} counter drop"),
+        ),
     ] {
-        stage.write("file", pattern(LEN));
-        let _nginx = nginx(&stage);
-        let mut curl = curl(&stage, &stage.client, "file");
-        curl.args([
-            "--local-port",
-            &OWN.to_string(),
-            "--write-out",
-            "%{local_port}",
-        ]);
-        let port = run(curl.args(["--output", &stage.path("copy")]))
-            .success()
-            .stdout;
-        assert_eq!(port, OWN.to_string());
-        assert_pattern(&stage.read("copy"), LEN);
-        stage.assert_carried();
+        let stage = Stage::client_on(Backend::Packet);
+        let _server = stage.listen();
+        stage.client.sh(&format!(
+            "nft 'add table inet t; add chain inet t c {{ type filter hook {hook} priority 0; }}
+                  add rule inet t c {rule}'"
+        ));
+        let connect = format!("connect-from {OWN} {}", stage.address);
+        let mut client = Process::spawn(&mut peer(&stage.client, &[&connect]));
+        client.wait_until("the rule has dropped a segment", |_| {
+            !(stage.client.sh("nft list table inet t")).contains("packets 0 ")
+        });
+        assert!(client.is_running());
+        assert_eq!(stage.server.sh("ss -Htn state established"), "");
     }
 }
 
