@@ -130,7 +130,11 @@ fn a_route_that_was_just_changed_is_obeyed(backend: Backend) {
         client.races(&connect, || _ = net.client.sh(&change));
         assert_eq!(client.answer(), format!("ok 198.51.100.{round}"));
         client.must("talk");
-        client.comes_to_reach(V4, &net.client, backend);
+        wait_until("the new address is steered", || {
+            let before = net.client.tcp_counters();
+            client.must(&connect);
+            backend == Kernel || (net.client.tcp_counters() - before).active_opens == 0
+        });
         let back = "ip route replace 198.51.100.2 dev eth0 src 198.51.100.1";
         carried(&net.client, backend, || {
             client.races(&connect, || _ = net.client.sh(back));
