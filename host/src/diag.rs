@@ -12,6 +12,8 @@ use crate::network::netlink::{Channel, Message, Request, Value};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const SOCK_DESTROY: u16 = 21;
+const INET_DIAG_INFO: u16 = 2;
+const TCP_ESTABLISHED: u8 = 1;
 const TCP_LISTEN: u8 = 10;
 /// The timer of what is left of a closed socket: `TIME_WAIT`, or `FIN_WAIT2` without an owner.
 const TIME_WAIT_TIMER: u8 = 3;
@@ -29,6 +31,16 @@ pub enum Occupant {
 pub(crate) enum Sockets {
     All,
     NotInTimeWait,
+}
+
+/// What anyone may know of a connected socket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Established {
+    /// As `fstat` gives it.
+    pub inode: u32,
+    /// `SO_MAX_PACING_RATE`.
+    pub max_pacing_rate: u64,
 }
 
 /// A `sock_diag` socket. It needs no privilege.
@@ -112,6 +124,18 @@ impl Diag {
         Ok(ports)
     }
 
+    /// The socket at the flow's local end, if its connection is established and a process holds it.
+    pub fn established(&mut self, flow: &Flow) -> io::Result<Option<Established>> {
+        let mut question = question_about(flow, 0);
+        question[2] = 1 << (INET_DIAG_INFO - 1);
+        let request = Request::new(SOCK_DIAG_BY_FAMILY, 0, &question);
+        match self.0.ask(request, |answer| established(&answer)) {
+            Ok(mut found) => Ok(found.pop()),
+            Err(Errno::NOENT) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
     /// The listeners on `port`, of every process, each with the interface that it is bound to.
     pub fn listeners(&mut self, port: u16) -> io::Result<Vec<(ListenAddress, Option<u32>)>> {
         let mut listeners = Vec::new();
@@ -136,6 +160,16 @@ impl Diag {
         let peer = |answer: Message| answer.split::<16>()?.1.get(UNIX_DIAG_PEER)?.u32();
         Ok(self.0.ask(request, peer)?.pop())
     }
+}
+
+fn established(answer: &Message) -> Option<Established> {
+    let (header, attributes) = answer.split::<72>()?;
+    let inode = Value(header).u32_at(68)?;
+    let rate = attributes.get(INET_DIAG_INFO)?.bytes_at(112)?;
+    (header[1] == TCP_ESTABLISHED && inode != 0).then(|| Established {
+        inode,
+        max_pacing_rate: u64::from_ne_bytes(rate),
+    })
 }
 
 /// Reads an `inet_diag_msg`.

@@ -16,6 +16,7 @@ mod calls;
 
 mod engine;
 
+mod local;
 mod tcp;
 
 mod transport;

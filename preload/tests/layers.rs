@@ -8,7 +8,7 @@ const LAYERS: [&[&str]; 9] = [
     &["entry"],
     &["calls"],
     &["engine"],
-    &["tcp"],
+    &["tcp", "local"],
     &["transport"],
     &["lane"],
     &["readiness"],

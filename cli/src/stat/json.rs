@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use warmwire_host::stats::{Lane, Outcome, Step, Totals};
+use warmwire_host::stats::{Carrier, Lane, Outcome, Step, Totals};
 
 use super::process::{Process, families, reason, state};
 
@@ -32,6 +32,7 @@ struct Socket<'a> {
     offloaded: bool,
     reason: Option<&'a str>,
     lane: Option<u8>,
+    shared_memory: bool,
     state: &'static str,
     local: Option<SocketAddr>,
     remote: Option<SocketAddr>,
@@ -57,6 +58,7 @@ fn entry(process: &Process) -> Entry<'_> {
         offloaded: reason(socket).is_none(),
         reason: reason(socket),
         lane: process.lane_of(socket).map(|lane| lane.index),
+        shared_memory: socket.carrier == Carrier::SHARED_MEMORY,
         state: state(socket),
         local: socket.local,
         remote: socket.remote,

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use warmwire_host::stats::{Histogram, Lane, Outcome, Totals};
+use warmwire_host::stats::{Carrier, Histogram, Lane, Outcome, Totals};
 
 use super::process::{Process, reason, state};
 use crate::table::{self, printable};
@@ -99,6 +99,7 @@ fn write_sockets(output: &mut impl Write, process: &Process) -> io::Result<()> {
         let offloaded = match (reason(socket), process.lane_of(socket)) {
             (Some(reason), _) => format!("no: {reason}"),
             (None, Some(lane)) => format!("yes: lane {}, {}", lane.index, lane.interface),
+            _ if socket.carrier == Carrier::SHARED_MEMORY => "yes: shared memory".into(),
             (None, None) => "yes".into(),
         };
         [

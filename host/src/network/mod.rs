@@ -6,6 +6,7 @@ mod address;
 mod firewall;
 mod link;
 mod neighbour;
+mod own;
 mod routing;
 mod socket;
 
@@ -26,6 +27,7 @@ pub use link::{Link, Unsuitable};
 pub use neighbour::Neighbour;
 use neighbour::Neighbours;
 use netlink::{Channel, Subscription};
+pub use own::own_addresses;
 use routing::{Answers, Miss, Routing, Update};
 pub use routing::{NoRoute, Route, RouteQuery};
 pub use warmwire_stack::Flow;

@@ -17,6 +17,16 @@ pub struct Configuration {
     pub require_all: bool,
     /// The user vouches that io_uring requests which we cannot see leave sockets alone.
     pub trust_io_uring: bool,
+    /// Connections within this host stay on the kernel.
+    pub(super) avoids_shared_memory: bool,
+}
+
+impl Configuration {
+    /// Whether a connection between two preloaded ends on this host may move to shared memory.
+    #[inline]
+    pub fn same_host(&self) -> bool {
+        !self.avoids_shared_memory
+    }
 }
 
 impl From<Settings> for Configuration {

@@ -213,6 +213,14 @@ pub const ALL: &[Setting] = &[
         parse: |all, text| word(SWITCH, text).map(|on| all.trust_io_uring = on),
         print: |all| word_for(SWITCH, &all.trust_io_uring).into(),
     },
+    Setting {
+        name: "WARMWIRE_SAME_HOST",
+        values: "`0` or `1`",
+        help: "Move busy connections between two preloaded programs on this host to shared memory.",
+        needs_trust: false,
+        parse: |all, text| word(SWITCH, text).map(|on| all.avoids_shared_memory = !on),
+        print: |all| word_for(SWITCH, &all.same_host()).into(),
+    },
 ];
 
 fn path_or(path: &Option<PathBuf>, default: &str) -> String {

@@ -100,9 +100,19 @@ impl Observer {
                 .find(|(_, target)| *target == wanted)
                 .map(|(fd, _)| format!("/proc/{pid}/fd/{fd}"))
         };
-        let path = find(format!("/memfd:{NAME} (deleted)")).ok_or(ObserveError::NoSegment)?;
-        let (segment, owner) = open_as(&path, FileType::RegularFile, OFlags::RDWR)?;
-        let header = checked_header(&segment)?;
+        // A process without rings has a last report, and may later answer for its shared memory.
+        let (name, mut found) = (format!("/memfd:{NAME} (deleted)"), None);
+        for (fd, _) in descriptors.iter().filter(|(_, target)| *target == name) {
+            let path = format!("/proc/{pid}/fd/{fd}");
+            let (segment, owner) = open_as(&path, FileType::RegularFile, OFlags::RDWR)?;
+            let header = checked_header(&segment)?;
+            let is_live = header.doorbell != NO_DOORBELL;
+            found = Some((segment, owner, header));
+            if is_live {
+                break;
+            }
+        }
+        let (segment, owner, header) = found.ok_or(ObserveError::NoSegment)?;
         if header.doorbell == NO_DOORBELL {
             return Ok(Self {
                 segment,

@@ -88,3 +88,8 @@ pub enum Carrier {
     /// An ancestor of the process, until the process uses it.
     Ancestor,
 }
+
+impl Carrier {
+    /// Memory that it shares with a peer on the same host. No lane has that number.
+    pub const SHARED_MEMORY: Carrier = Carrier::Lane(u8::MAX);
+}

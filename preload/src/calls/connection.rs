@@ -2,19 +2,19 @@
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
-use std::os::fd::{IntoRawFd, RawFd};
+use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
 
 use rustix::io::{Errno, FdFlags};
 use rustix::net::SocketFlags;
 
 use super::blocking::{self, Operation};
-use super::{Held, descriptors, own_process, with_socket};
+use super::{Held, descriptors, own_process, same_host, with_socket};
 use crate::descriptors::{Description, Entries, Entry, Reason, totals};
 use crate::engine::{Open, Process};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::sync::Arc;
 use crate::sys::{cancel, heap, kernel, thread};
-use crate::transport::{Accepted, Blocked, NewSocket, Socket, accept_from_kernel};
+use crate::transport::{Accepted, Blocked, NewSocket, Socket, Transport, accept_from_kernel};
 
 const FLAGS: c_int = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
 
@@ -25,10 +25,19 @@ pub fn is_internet(domain: c_int) -> bool {
 
 pub fn socket(domain: c_int, kind: c_int, protocol: c_int) -> Outcome<usize> {
     let process = Process::get().and(own_process()).ok_or(Stop::Kernel)?;
-    let mut transports = process.transports.into_iter();
-    let transport = transports.find(|it| it.serves(domain, kind & !FLAGS, protocol));
-    let transport = transport.ok_or(Stop::Kernel)?;
-    if process.warm().is_none() || heap::is_short() {
+    let serves = |it: &&dyn Transport| it.serves(domain, kind & !FLAGS, protocol);
+    let mut transport = process
+        .transports
+        .into_iter()
+        .find(serves)
+        .ok_or(Stop::Kernel)?;
+    if process.warm().is_none() {
+        let local = Some(process.local as &dyn Transport).filter(serves);
+        transport = local
+            .filter(|_| process.follows_same_host())
+            .ok_or(Stop::Kernel)?;
+    }
+    if heap::is_short() {
         return Err(Stop::Kernel);
     }
     let flags = SocketFlags::from_bits_retain((kind & FLAGS) as u32);
@@ -81,6 +90,7 @@ pub fn listen(fd: RawFd, backlog: c_int) -> Outcome<()> {
 /// `peer` is `None` if it is not a whole internet address. `has_begun` is set once the handshake
 /// is under way.
 pub fn connect(fd: RawFd, peer: Option<SocketAddr>, has_begun: &mut bool) -> Outcome<()> {
+    (peer.into_iter()).for_each(|peer| same_host::before_connect(fd, peer));
     with_socket(fd, |held| {
         let is_first = held.socket.connect(peer)?;
         *has_begun |= is_first;
@@ -154,7 +164,7 @@ struct Accepting {
 impl Accepting {
     fn finish(
         &mut self,
-        process: &Process,
+        process: &'static Process,
         Accepted { socket, peer }: Accepted,
         made_with: SocketFlags,
     ) {
@@ -164,10 +174,18 @@ impl Accepting {
                 install(process, socket, made_with, self.flags)
             }
             NewSocket::Candidate(socket, reason) => {
-                totals::left_to_kernel(reason);
                 let fd = install(process, socket, made_with, self.flags);
-                reason.log(format_args!("socket {fd}"));
+                if !same_host::after_install(process, fd, peer) {
+                    totals::left_to_kernel(reason);
+                    reason.log(format_args!("socket {fd}"));
+                }
                 fd
+            }
+            NewSocket::Kernel(socket, _)
+                if made_with == self.flags
+                    && same_host::adopt(process, socket.as_raw_fd(), peer, self.flags) =>
+            {
+                socket.into_raw_fd()
             }
             NewSocket::Kernel(socket, reason) => {
                 let is_local = peer.ip().to_canonical().is_loopback();

@@ -24,7 +24,7 @@ use crate::sys::{self, Instant, kernel};
 pub fn create(close_on_exec: bool) -> Outcome<usize> {
     let process = Process::get().and(own_process());
     let process = process
-        .filter(|it| !it.is_forbidden())
+        .filter(|it| !it.is_forbidden() || it.local.policy.is_on())
         .ok_or(Stop::Kernel)?;
     let mut flags = epoll::CreateFlags::empty();
     flags.set(epoll::CreateFlags::CLOEXEC, close_on_exec);
@@ -52,7 +52,9 @@ pub fn control(set_fd: RawFd, operation: c_int, fd: RawFd, events: u32, data: u6
                 // A forked child may be using the listener for the first time.
                 process.warm();
             }
-            held.socket.change_watch(&change)
+            let outcome = held.socket.change_watch(&change);
+            process.serve_same_host();
+            outcome
         }),
     };
     if ours != Err(Stop::Kernel) {
@@ -72,7 +74,12 @@ pub fn control(set_fd: RawFd, operation: c_int, fd: RawFd, events: u32, data: u6
 /// The set was inherited across an exec, or received, or is no set at all.
 fn control_unknown_set(set_fd: RawFd, operation: c_int, fd: RawFd) -> Outcome<()> {
     match hold(fd).ok().filter(|_| operation == EPOLL_CTL_ADD) {
-        Some((process, Open::Epoll(inner))) => _ = inner.set.expose(&process.sources),
+        Some((process, Open::Epoll(inner))) => {
+            // No thread of ours would poll shared memory during the kernel's wait on that set.
+            process.local.policy.switch_off();
+            process.local.evacuate(Reason::Epoll);
+            inner.set.expose(&process.sources);
+        }
         // Only a set answers a change of a non-member with ENOENT.
         Some((process, open))
             if kernel::epoll_control(set_fd, EPOLL_CTL_MOD, fd, 0, 0) == Err(Errno::NOENT) =>
@@ -254,7 +261,8 @@ impl AnyEvent<'_> {
         for source in sources.of(first).chain(sources.of(all.without(first))) {
             source.collect(set, &mut result);
         }
-        if asks_kernel && !kernel_first {
+        // Polling a source may have given the kernel's set its first member.
+        if thorough && set.has_kernel_members() && !(asks_kernel && kernel_first) {
             collect_from_kernel(set, &mut result)?;
         }
         if result.filled == result.events.len() {

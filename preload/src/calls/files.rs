@@ -94,6 +94,10 @@ pub fn sendfile(
 
 /// Gives the bytes sent, and whether the file still has its number.
 fn send_range(held: Held, file: Other, start: u64, count: usize) -> Outcome<(usize, bool)> {
+    if let Some(outcome) = held.socket.send_file(file.fd, start, count) {
+        held.process.serve_same_host();
+        return Ok((outcome?, true));
+    }
     let (mut buffer, mut sent) = (Vec::with_capacity(count.min(CHUNK)), 0);
     let may_wait = !held.socket.file().is_nonblocking();
     loop {

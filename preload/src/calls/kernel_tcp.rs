@@ -23,7 +23,7 @@ pub fn is_unused(fd: RawFd) -> bool {
         && state == [TCP_CLOSE]
 }
 
-fn is_tcp(fd: RawFd) -> bool {
+pub(super) fn is_tcp(fd: RawFd) -> bool {
     let option = |name| kernel::get_int_option(fd, libc::SOL_SOCKET, name);
     option(libc::SO_PROTOCOL) == Ok(libc::IPPROTO_TCP)
         && option(libc::SO_TYPE) == Ok(libc::SOCK_STREAM)
@@ -109,7 +109,7 @@ fn reason_for(fd: RawFd) -> Reason {
 
 /// No card could carry the first, and the operator has asked for the second.
 fn is_permitted(reason: Reason) -> bool {
-    [Reason::Local, Reason::Rule].contains(&reason)
+    [Reason::Local, Reason::Quiet, Reason::Rule].contains(&reason)
 }
 
 /// Gives the error with which a firewall refuses a `connect`.

@@ -8,6 +8,7 @@ pub mod epoll;
 pub mod files;
 pub mod kernel_tcp;
 pub mod poll;
+pub mod same_host;
 pub mod select;
 pub mod transfer;
 

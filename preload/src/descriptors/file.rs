@@ -111,6 +111,11 @@ impl File {
         }
     }
 
+    /// Runs `action` on each of its descriptors, under the same terms as [`with_fd`](Self::with_fd).
+    pub fn for_each_number(&self, action: impl FnMut(RawFd)) {
+        self.numbers.lock().list.iter().copied().for_each(action);
+    }
+
     /// A descriptor to sleep on. If it is closed meanwhile, every sleeper is woken.
     pub fn fd_to_poll(&self) -> RawFd {
         self.with_fd(Ok).unwrap_or(-1)

@@ -7,6 +7,7 @@
 
 mod entry;
 mod file;
+mod holders;
 mod origins;
 mod placeholders;
 mod reason;
@@ -16,6 +17,7 @@ pub mod totals;
 
 pub use entry::{Entries, Entry, Shortcut};
 pub use file::File;
+pub use holders::{Holders, Records};
 pub use origins::Origin;
 pub use placeholders::{Placeholders, Reuse, tcp_socket};
 pub use reason::Reason;

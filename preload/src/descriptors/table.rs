@@ -97,6 +97,18 @@ impl<T: Description> Table<T> {
         }
     }
 
+    /// Replaces what `fd` refers to by what `convert` makes of it, which must have the same file in
+    /// the kernel. False if that declines, or if another number or a call refers to it too.
+    pub fn convert(&self, fd: RawFd, convert: impl FnOnce(&T) -> Option<T>) -> bool {
+        let mut slot = self.slot(fd);
+        let Some(new) = slot.get().filter(|old| !old.is_shared()).and_then(convert) else {
+            return false;
+        };
+        (slot.take().into_iter()).for_each(|old| old.file().forget_number(fd));
+        slot.put(new);
+        true
+    }
+
     /// Records that the kernel has just given out `fd`: for a socket that it carries for `reason`,
     /// or else for a file that is not ours.
     pub fn note_foreign(&self, fd: RawFd, reason: Option<Reason>) {

@@ -23,6 +23,7 @@ pub fn before() -> bool {
     process.finish_warming();
     thread::current().begin_spawn();
     spawn::hand_off_inheritable(Delivery::Exec);
+    process.local.before_end(Reason::Exec);
     let mut suspension = process.suspension.lock();
     suspension.calls += 1;
     if let Some(engine) = process.engine().filter(|_| suspension.lanes.is_none()) {

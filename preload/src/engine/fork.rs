@@ -44,6 +44,7 @@ pub fn prepare() -> Forking {
 }
 
 fn share_with_child(process: &'static Process) -> Option<OwnedFd> {
+    process.local.evacuate(Reason::Fork);
     // Either process might connect such a socket, and the other would not know.
     retire::hand_off_unconnected(process, Reason::Fork);
     process.tell(Event::Forking);
@@ -81,6 +82,7 @@ fn for_each_socket(process: &Process, visit: impl Fn(&Open) -> bool) -> usize {
 
 impl Forking {
     pub fn finish_in_parent(self) {
+        (self.parent.into_iter()).for_each(|parent| parent.local.heirs.finish_in_parent());
         thread::resume_others();
     }
 
@@ -103,6 +105,7 @@ impl Forking {
         let lineage = *parent.lineage.lock();
         let child = Process::new(lineage, ancestors, parent.is_forbidden());
         let mut kept = inherit_descriptors(parent, child, index);
+        kept.extend(child.local.inherit(parent.local));
         kept.extend(child.ancestors.descriptors());
         kept.extend(lineage.door.map(|door| door.descriptor()));
         kept.extend(log::descriptor());

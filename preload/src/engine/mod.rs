@@ -12,6 +12,7 @@ mod late_warming;
 mod open;
 mod process;
 pub mod retire;
+pub mod same_host;
 mod service;
 pub mod spawn;
 mod statistics;

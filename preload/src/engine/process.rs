@@ -15,9 +15,11 @@ use super::ancestors::Ancestors;
 use super::children::Children;
 use super::exec::Suspension;
 use super::late_warming::LateWarming;
+use super::same_host::SameHost;
 use super::{Engine, Open};
 use crate::descriptors::{Placeholders, Table};
 use crate::lane::{Host, Lane};
+use crate::local::Local;
 use crate::readiness::{EpollSets, Sources};
 use crate::sys::sync::Mutex;
 use crate::sys::{kernel, thread};
@@ -26,7 +28,9 @@ use crate::transport::{Event, Transport, Usage};
 
 pub struct Process {
     /// Each is told its index here.
-    pub transports: [&'static dyn Transport; 1],
+    pub transports: [&'static dyn Transport; 2],
+    /// The last of them, which needs no engine.
+    pub local: &'static Local,
     pub table: Table<Open>,
     pub placeholders: &'static Placeholders,
     pub sets: EpollSets,
@@ -34,6 +38,7 @@ pub struct Process {
     pub(super) children: Children,
     pub(super) ancestors: Ancestors,
     pub(super) late_warming: LateWarming,
+    pub(super) same_host: SameHost,
     pub(super) suspension: Mutex<Suspension>,
     /// Held while the process warms.
     pub(super) lineage: Mutex<Lineage>,
@@ -80,8 +85,10 @@ pub fn has_warmed() -> bool {
 impl Process {
     pub(super) fn new(lineage: Lineage, ancestors: Ancestors, is_forbidden: bool) -> &'static Self {
         let placeholders = &*Box::leak(Box::default());
-        Box::leak(Box::new(Self {
-            transports: [Box::leak(Box::new(Tcp::new(0, placeholders)))],
+        let local = &*Box::leak(Box::new(Local::new(1)));
+        let process = &*Box::leak(Box::new(Self {
+            transports: [Box::leak(Box::new(Tcp::new(0, placeholders))), local],
+            local,
             table: Table::new(),
             placeholders,
             sets: EpollSets::default(),
@@ -89,12 +96,15 @@ impl Process {
             children: Children::default(),
             ancestors,
             late_warming: LateWarming::default(),
+            same_host: SameHost::default(),
             suspension: Mutex::default(),
             lineage: Mutex::new(lineage),
             engine: OnceLock::new(),
             is_forbidden: AtomicBool::new(is_forbidden),
             id: kernel::process_id(),
-        }))
+        }));
+        local.join(&process.sources);
+        process
     }
 
     #[inline(always)]
@@ -116,6 +126,7 @@ impl Process {
                 Self::set_current(Some(process));
                 HAS_BEEN_MADE.store(true, Release);
                 if let Err(error) = wiped {
+                    process.local.policy.switch_off();
                     super::refuse(
                         process,
                         &format_args!("cannot guard against forks: {error}"),

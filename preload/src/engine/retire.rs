@@ -152,6 +152,9 @@ pub fn before_leaving(reason: Reason) {
     let Some(process) = Process::get().filter(|process| process.is_self()) else {
         return;
     };
+    process.local.policy.switch_off();
+    process.local.evacuate(reason);
+    process.stop_same_host_thread();
     retire(process, reason);
     totals::end_offload(reason);
     for (fd, _) in ENTRIES.iter() {

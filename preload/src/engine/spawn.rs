@@ -59,12 +59,16 @@ pub fn hand_off_for_vfork_child(process: &Process, fds: impl Iterator<Item = Raw
     if request.files.is_empty() {
         return;
     }
-    let Some(engine) = process.engine().filter(|it| it.service.is_running()) else {
-        // There are no lanes, so only listeners and inherited connections can be concerned.
+    if let Some(engine) = process.engine().filter(|it| it.service.is_running()) {
+        engine.service.requests.lock().push(Arc::clone(&request));
+        engine.host.service.wake_now();
+    } else if process.local.has_thread.load(Acquire) {
+        process.same_host.requests.lock().push(Arc::clone(&request));
+        process.local.alarm.signal();
+    } else {
+        // There are no lanes, so no socket's state is tied to the parent's own descriptors.
         return request.serve(process);
-    };
-    engine.service.requests.lock().push(Arc::clone(&request));
-    engine.host.service.wake_now();
+    }
     let deadline = sys::now() + TIMEOUT;
     while request.is_done.load(Acquire) == 0 && sys::now() < deadline {
         thread::current().idle(|| kernel::futex_wait(&request.is_done, 0, Some(TIMEOUT)));

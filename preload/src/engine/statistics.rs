@@ -120,6 +120,7 @@ impl Segment {
             });
         }
         if was_running || self.capture.is_some() {
+            engine.process.local.set_capture(self.capture.clone());
             for lane in engine.all_lanes() {
                 lane.ring().lock_for_service().port().tap = self
                     .capture
@@ -157,7 +158,7 @@ fn last_report(cause: &dyn Display) -> Report {
     }
 }
 
-fn describe_sockets(process: &Process) -> Vec<Socket> {
+pub(super) fn describe_sockets(process: &Process) -> Vec<Socket> {
     let describe = |(fd, entry)| match entry {
         Entry::Kernel(reason) => {
             describe_kernel_socket(fd, Carrier::Kernel(reason.to_string().into()))

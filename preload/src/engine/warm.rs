@@ -134,12 +134,22 @@ impl Process {
         }
         settings::start_log();
         totals::start();
-        match self.make_engine(&mut lineage, need) {
+        let prepared = self.prepare_same_host(&mut lineage).map_err(Obstacle::from);
+        match prepared.and_then(|()| self.make_engine(&mut lineage, need)) {
             Ok(engine) => {
                 lineage.host = Some(engine.host);
                 engine.host.set_open(true);
                 self.engine.get_or_init(|| engine);
                 signals::guard_defaults();
+                self.local.alarm.signal();
+            }
+            Err(obstacle @ (Obstacle::Unprivileged | Obstacle::NoHandOff))
+                if self.local.policy.is_on() && !settings().require =>
+            {
+                self.is_forbidden.store(true, Relaxed);
+                self.local
+                    .withhold(format!("staying on the kernel: {obstacle}"));
+                statistics::publish_refusal(&obstacle);
             }
             Err(Obstacle::NoInterface) if !settings().require => lineage.awaits_address = true,
             Err(obstacle) => refuse(self, &obstacle),
@@ -251,7 +261,8 @@ impl Engine {
         if self.lanes().next().is_none() && !self.waits_for_firewall() {
             obstacles.pop().map_or(Ok(()), Err)?;
             if !self.is_child {
-                tracing::warn!("staying on the kernel for now: {}", Obstacle::NoInterface);
+                let warning = format!("staying on the kernel for now: {}", Obstacle::NoInterface);
+                self.process.local.withhold(warning);
             }
         }
         obstacles.iter().for_each(|obstacle| give_up(obstacle));

@@ -10,7 +10,7 @@ use rustix::io::Result;
 
 use super::opening::made;
 use super::{fail, is_claimed, startup};
-use crate::calls::{connection, kernel_tcp};
+use crate::calls::{connection, kernel_tcp, same_host};
 use crate::descriptors::{ENTRIES, Origin, totals};
 use crate::engine;
 use crate::sys::call::aside;
@@ -78,10 +78,15 @@ pub(super) fn around_listen(fd: c_int, listen: impl FnOnce() -> isize) -> isize 
 }
 
 /// Takes note of the real `accept`'s result, and gives it back.
-pub(super) fn accepted(listener: c_int, fd: c_int) -> isize {
+pub(super) fn accepted(listener: c_int, fd: c_int, flags: c_int) -> isize {
     let origin = Origin::of(listener);
     if fd < 0 || (origin == Origin::NotTcp && !ENTRIES.is_known(listener)) {
         made(fd);
+    } else if startup::is_done()
+        && engine::is_active()
+        && aside(|| same_host::after_accept(listener, fd, flags)) == Some(true)
+    {
+        Origin::UsedTcp.record(fd);
     } else if engine::is_active() && (ENTRIES.is_used() || totals::descriptor().is_some()) {
         aside(|| kernel_tcp::note_accepted(listener, fd));
     } else if origin != Origin::Unknown {

@@ -35,6 +35,9 @@ unsafe fn receive(held: Held, pointer: *mut msghdr, flags: c_int) -> Outcome<usi
     // SAFETY: see the hooks.
     unsafe {
         let (mut message, vectors) = parse(pointer)?;
+        if message.msg_controllen != 0 {
+            held.socket.expect_ancillary();
+        }
         let received = io::scatter(On::Held(held), vectors, flags)?;
         let room = memory::array_mut(message.msg_control.cast::<u8>(), message.msg_controllen);
         let mut control = Control {

@@ -7,7 +7,7 @@ use libc::{CLONE_FILES, CLONE_NEWNET, CLONE_NEWPID, CLONE_NEWTIME};
 use super::memory;
 use crate::descriptors::Reason;
 use crate::engine::confinement::{self, PrivilegeChange};
-use crate::engine::{self, Process, retire};
+use crate::engine::{self, Process, retire, same_host};
 use crate::sys::arch::syscall;
 use crate::sys::call::aside;
 use crate::sys::kernel;
@@ -37,10 +37,16 @@ fn finish_warming() {
 }
 
 pub(super) fn before_exit() {
+    if let Some(process) = same_host::user() {
+        aside(|| process.local.before_end(Reason::Exit));
+    }
     if_warm(retire::before_exit);
 }
 
 pub(super) fn before_thread_exit() {
+    if engine::is_active() {
+        aside(same_host::before_thread_exit);
+    }
     if_warm(retire::before_thread_exit);
 }
 
@@ -62,10 +68,18 @@ pub(super) fn before_leaving(reason: Reason) {
 fn without_service_thread<T>(real: impl FnOnce() -> T) -> T {
     finish_warming();
     let was_running = engine::has_warmed() && aside(retire::stop_service_thread) == Some(true);
-    let result = real();
+    let result = without_same_host_thread(real);
     if was_running {
         aside(retire::restart_service_thread);
     }
+    result
+}
+
+/// The thread that follows the call has the caller's privileges and namespaces.
+fn without_same_host_thread<T>(real: impl FnOnce() -> T) -> T {
+    let stopped = same_host::user().filter(|it| aside(|| it.stop_same_host_thread()) == Some(true));
+    let result = real();
+    stopped.map(|process| aside(|| process.start_same_host_thread()));
     result
 }
 
@@ -75,7 +89,7 @@ pub(super) unsafe fn change_privileges(
     arguments: [usize; 5],
     real: impl FnOnce() -> c_long,
 ) -> c_long {
-    let result = real();
+    let result = without_same_host_thread(real);
     if result >= 0 {
         if_warm(|| {
             confinement::after_privilege_change(match number {

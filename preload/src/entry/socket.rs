@@ -102,10 +102,10 @@ hooks! {
         Some(kernel_tcp::around_listen(fd, || ours().unwrap_or_else(|| listen::real(fd, backlog) as isize)))
     }
     fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int where true => {
-        take(fd, address, len, 0).or_else(|| Some(kernel_tcp::accepted(fd, accept::real(fd, address, len))))
+        take(fd, address, len, 0).or_else(|| Some(kernel_tcp::accepted(fd, accept::real(fd, address, len), 0)))
     }
     fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int where true => {
-        take(fd, address, len, flags).or_else(|| Some(kernel_tcp::accepted(fd, accept4::real(fd, address, len, flags))))
+        take(fd, address, len, flags).or_else(|| Some(kernel_tcp::accepted(fd, accept4::real(fd, address, len, flags), flags)))
     }
     fn shutdown(fd: c_int, how: c_int) -> c_int where is_claimed(fd) => {
         call(|| with_socket(fd, |held| held.socket.shutdown(direction(how)?)).map(|()| 0))

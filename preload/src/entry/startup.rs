@@ -30,7 +30,10 @@ extern "C" fn construct() {
         let program = objects::survey();
         let may_serve = matches!(program, Program::Networked);
         match (program, settings().prewarm) {
-            (Program::Opaque(why), _) => _ = Process::get().map(|it| engine::refuse(it, &why)),
+            (Program::Opaque(why), _) => Process::get().into_iter().for_each(|process| {
+                process.local.policy.switch_off();
+                engine::refuse(process, &why);
+            }),
             _ if io_uring::is_expected()
                 && engine::may_open_rings()
                 && !engine::could_hand_off() =>

@@ -195,6 +195,14 @@ impl ReadyLists {
         wakeups.take_from(&mut list.waiters);
     }
 
+    /// Takes this source from a set that has no watch left on it, so that its waits no longer spin here.
+    pub fn retire_if_unused(&mut self, set: &EpollSet, wakeups: &mut Waiters) {
+        if self.of(set).watches == 0 {
+            set.remove_source(self.source);
+            self.forget(set, wakeups);
+        }
+    }
+
     /// Adds a set's events to `result`. If that stays empty, the next event wakes the caller.
     #[inline]
     pub fn collect(&mut self, set: &EpollSet, sockets: &mut dyn Watched, result: &mut Collected) {

@@ -31,6 +31,8 @@ pub struct EpollSet {
     is_closed: AtomicBool,
     /// The sources on which it has, or has had, a watch.
     sources: AtomicU64,
+    /// It has lost a source, so a thread of ours may be waiting on it with none.
+    has_lost_source: AtomicBool,
     /// Never too low. A member that is closed is not counted out.
     kernel_members: AtomicI32,
     /// It is inside another set, or has been polled.
@@ -61,6 +63,7 @@ impl EpollSets {
             file,
             is_closed: AtomicBool::new(false),
             sources: AtomicU64::new(0),
+            has_lost_source: AtomicBool::new(false),
             kernel_members: AtomicI32::new(0),
             is_exposed: AtomicBool::new(false),
             has_inner_sets: AtomicBool::new(false),
@@ -132,11 +135,18 @@ impl EpollSet {
     pub(super) fn add_source(&self, source: u8) {
         let bit = SourceSet::of(source).0;
         if self.sources().0 & bit == 0
-            && (self.sources.fetch_or(bit, SeqCst) != 0 || self.has_inner_sets.load(SeqCst))
+            && (self.sources.fetch_or(bit, SeqCst) != 0
+                || self.has_inner_sets.load(SeqCst)
+                || self.has_lost_source.load(SeqCst))
         {
             // A thread may be waiting on other sources, or inner sets, alone.
             thread::wake_all();
         }
+    }
+
+    pub(super) fn remove_source(&self, source: u8) {
+        self.has_lost_source.store(true, SeqCst);
+        self.sources.fetch_and(!SourceSet::of(source).0, SeqCst);
     }
 
     /// Whether anyone learns of its events from the kernel's set.

@@ -94,6 +94,12 @@ impl Watches {
         self.0.iter().filter(|watch| !watch.set.is_closed())
     }
 
+    /// Whether a one-shot watch has fired. The kernel's sets cannot be given one in that state: they
+    /// would still report a hang-up.
+    pub fn has_spent(&self) -> bool {
+        self.iter().any(|watch| !watch.is_armed)
+    }
+
     /// Makes a change in the kernel's set, and remembers it.
     pub fn change_in_kernel(&mut self, change: &Change, file: &File) -> Result<()> {
         change.apply_to_kernel(file)?;

@@ -5,8 +5,7 @@ use std::sync::LazyLock;
 
 use super::options::SocketOptions;
 use super::source_port::SourcePort;
-use super::take_over::Holders;
-use crate::descriptors::{File, Reuse};
+use crate::descriptors::{File, Holders, Reuse};
 use crate::readiness::Watches;
 use crate::sys::kernel;
 use crate::sys::sync::Arc;

@@ -12,7 +12,7 @@ use warmwire_host::stats;
 
 use super::{Receiving, Sending, Transport};
 use crate::descriptors::{File, Reason};
-use crate::readiness::{Change, EpollSet, SourceSet};
+use crate::readiness::{Change, EpollSet, SourceSet, Watches};
 use crate::sys::outcome::Outcome;
 use crate::sys::sync::Arc;
 
@@ -51,6 +51,11 @@ pub trait Socket: Send + Sync {
     /// How many bytes [`send`](Self::send) would take now, at least. `usize::MAX` if only the kernel knows.
     fn send_room(&self) -> Outcome<usize>;
 
+    /// Serves a whole `sendfile` without a copy, or declines.
+    fn send_file(&self, _file: RawFd, _start: u64, _count: usize) -> Option<Outcome<usize>> {
+        None
+    }
+
     /// Sends what `source` puts in `buffer`, which is first cut to what is sure to be taken.
     fn send_from(
         &self,
@@ -79,6 +84,9 @@ pub trait Socket: Send + Sync {
     /// The answer to an `ioctl` about the queues.
     fn queue_length(&self, request: c_ulong) -> Outcome<c_int>;
 
+    /// Comes before a receive that has room for control messages.
+    fn expect_ancillary(&self) {}
+
     /// What the program wants to be told with the bytes that it has just received.
     fn ancillary(&self) -> Ancillary;
 
@@ -101,6 +109,12 @@ pub trait Socket: Send + Sync {
     /// way that the receiver can take it over. False if it cannot.
     fn lend(&self, _channel: u64) -> bool {
         false
+    }
+
+    /// Gives up a socket that the kernel still has all of, so that another transport can follow it.
+    /// Its watches stay in the kernel's sets.
+    fn release(&self) -> Option<Watches> {
+        None
     }
 
     /// Notes that the program has changed its file status flags.

@@ -15,7 +15,7 @@ use super::{
     Carried, Stage, TcpSocket, ancillary, connect, delivery, query, set_option, sharing, transfer,
 };
 use crate::descriptors::{Entry, File, Reason};
-use crate::readiness::{Change, EpollSet, READABLE, SourceSet};
+use crate::readiness::{Change, EpollSet, READABLE, SourceSet, Watches};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::sync::Arc;
 use crate::tcp::Tcp;
@@ -190,6 +190,20 @@ impl Socket for TcpSocket {
 
     fn lend(&self, channel: u64) -> bool {
         sharing::lend(self, channel)
+    }
+
+    fn release(&self) -> Option<Watches> {
+        match self.stage().ok()? {
+            Stage::Unconnected(mut fresh) => {
+                fresh.get().bind_placeholder();
+                Some(fresh.take().watches)
+            }
+            Stage::OnKernel(mut it) => (it
+                .slot
+                .take_if(|it| !it.has_moved_bytes && it.attributes.holders.is_none()))
+            .map(|it| it.attributes.watches),
+            Stage::Listening(_) | Stage::Connected(_) => None,
+        }
     }
 
     fn note_flags_changed(&self) {

@@ -6,7 +6,6 @@
 
 mod attempt;
 mod candidate;
-mod holders;
 pub mod loan;
 
 use std::collections::HashMap;
@@ -15,12 +14,11 @@ use std::sync::atomic::{AtomicU64, Ordering::*};
 
 pub use attempt::{hurry, run, start_now};
 pub use candidate::{Candidate, is_passing};
-pub use holders::Holders;
 
 use super::Tcp;
 use super::attributes::Attributes;
 use super::socket::TcpSocket;
-use crate::descriptors::{Entry, File, Reason};
+use crate::descriptors::{Entry, File, Holders, Reason, Records};
 use crate::sys::sync::{Arc, Mutex};
 
 /// What a process's candidates have in common. Each lock here is taken last.
@@ -32,7 +30,7 @@ pub struct Candidates {
     due: Mutex<Vec<Weak<TcpSocket>>>,
     /// Unlike the others, this lock comes before all of a socket's and a lane's.
     expected: Mutex<Vec<attempt::Expected>>,
-    records: Mutex<holders::Records>,
+    records: Mutex<Records>,
     /// As [`Event::NewestChild`](crate::transport::Event::NewestChild) last said, or more.
     newest_child: AtomicU64,
 }

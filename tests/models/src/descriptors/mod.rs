@@ -11,6 +11,7 @@ mod file;
 mod reason;
 #[path = "../../../../preload/src/descriptors/reason_names.rs"]
 mod reason_names;
+#[allow(dead_code, reason = "no model converts a socket")]
 #[path = "../../../../preload/src/descriptors/table.rs"]
 mod table;
 

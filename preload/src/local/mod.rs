@@ -1,0 +1,408 @@
+//! TCP between two preloaded ends on one host, through shared memory. `docs/same-host.md` explains it.
+//!
+//! It needs no privilege, lane or keeper. Locks are taken in this order: a socket's slot while it is
+//! full, the connections, a slot that is empty, a socket's file.
+
+mod budget;
+mod connection;
+mod connections;
+mod followed;
+#[cfg(test)]
+mod fuzzing;
+mod heirs;
+mod kernel_socket;
+mod meeting;
+mod memory;
+mod policy;
+mod ring;
+mod socket;
+mod source;
+mod stand_in;
+mod tap;
+
+use std::ffi::c_int;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::os::fd::{IntoRawFd, RawFd};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use std::time::Duration;
+
+use connection::{Departure, PART};
+use connections::Connections;
+use followed::{Followed, Role};
+use rustix::io::Errno;
+use rustix::net::SocketFlags;
+use socket::LocalSocket;
+use source::SharedSource;
+pub use tap::Capture;
+use warmwire_host::diag::Diag;
+use warmwire_host::network::Flow;
+use warmwire_host::stats::{self, Histogram};
+
+use crate::descriptors::{ENTRIES, File, Reason, Shortcut, tcp_socket, totals};
+use crate::lane::Lane;
+use crate::readiness::{SourceSet, Sources, Watches};
+use crate::sys::kernel::{self, LazyEvent};
+use crate::sys::outcome::{Attempt, Outcome};
+use crate::sys::sync::{Arc, Mutex};
+use crate::transport::{Arrival, Event, Socket, Transport, Usage};
+
+/// After how many calls a connection counts as busy: at first, at least and at most. A move costs
+/// about as much as thirty calls on the kernel, so the number follows how past moves have paid.
+const BUSY_AFTER: [u32; 3] = [64, 16, 1024];
+/// A stay in shared memory has paid if it served this many calls.
+const WORTHWHILE: u64 = 64;
+/// How often rings that are full, or have spread beyond their first page, are looked at.
+pub const TICK: Duration = Duration::from_millis(50);
+/// After this many receives in a row that found nothing, one takes the slow path, which polls.
+const EMPTY_RECEIVES: u32 = 64;
+
+pub struct Local {
+    /// Its place among the process's transports.
+    index: u8,
+    pub policy: policy::Policy,
+    pub heirs: heirs::Heirs,
+    sources: OnceLock<&'static Sources>,
+    /// Made for the first connection that shares memory.
+    source: OnceLock<Option<&'static SharedSource>>,
+    budget: budget::Budget,
+    diag: Mutex<Option<Diag>>,
+    busy_after: AtomicU32,
+    empty_receives: AtomicU32,
+    /// A connection has moved to shared memory since this was last cleared.
+    wants_thread: AtomicBool,
+    /// [`tick`](Self::tick) is due every [`TICK`].
+    needs_ticks: AtomicBool,
+    /// A thread serves the transport. Otherwise the program's own waits do.
+    pub has_thread: AtomicBool,
+    capture: Mutex<Option<Capture>>,
+    /// Readable when the thread that serves the transport has something new to do.
+    pub alarm: LazyEvent,
+    /// A warning that matters only once the process talks to another host.
+    withheld_warning: Mutex<Option<String>>,
+}
+
+impl Local {
+    pub fn new(index: u8) -> Self {
+        Self {
+            index,
+            policy: Default::default(),
+            heirs: Default::default(),
+            sources: OnceLock::new(),
+            source: OnceLock::new(),
+            budget: Default::default(),
+            diag: Mutex::default(),
+            busy_after: AtomicU32::new(BUSY_AFTER[0]),
+            empty_receives: AtomicU32::new(0),
+            wants_thread: AtomicBool::new(false),
+            needs_ticks: AtomicBool::new(false),
+            has_thread: AtomicBool::new(false),
+            capture: Mutex::default(),
+            alarm: LazyEvent::default(),
+            withheld_warning: Mutex::default(),
+        }
+    }
+
+    pub fn join(&self, sources: &'static Sources) {
+        let _ = self.sources.set(sources);
+    }
+
+    /// Takes over from the parent's in a forked child. Gives the descriptors that it must keep.
+    pub fn inherit(&self, parent: &Self) -> Vec<RawFd> {
+        self.policy.inherit(&parent.policy);
+        (self.withheld_warning.lock()).clone_from(&parent.withheld_warning.lock());
+        self.heirs.finish_in_child(&parent.heirs)
+    }
+
+    /// Follows a socket that is about to connect to this host.
+    pub fn adopt_unconnected(&'static self, file: File, watches: Watches) -> Arc<dyn Socket> {
+        let mut followed = Followed::new(self, Arc::new(file), Role::Unconnected);
+        followed.watches = watches;
+        LocalSocket::new(self, followed)
+    }
+
+    /// Follows a connection that the kernel has just accepted from this host.
+    pub fn adopt_accepted(&'static self, file: File) -> Arc<dyn Socket> {
+        totals::left_to_kernel(Reason::Quiet);
+        LocalSocket::new(self, Followed::new(self, Arc::new(file), Role::Server))
+    }
+
+    /// Keeps a warning until the process talks to another host.
+    pub fn withhold(&self, warning: String) {
+        *self.withheld_warning.lock() = Some(warning);
+        if !self.policy.is_on() {
+            self.note_remote_peer();
+        }
+    }
+
+    /// Notes that the process talks to another host.
+    pub fn note_remote_peer(&self) {
+        if let Some(warning) = self.withheld_warning.lock().take() {
+            tracing::warn!("{warning}");
+        }
+    }
+
+    #[inline(always)]
+    fn source(&self) -> Option<&'static SharedSource> {
+        *self.source.get()?
+    }
+
+    fn open_source(&'static self) -> Option<&'static SharedSource> {
+        self.wants_thread.store(true, Relaxed);
+        *self.source.get_or_init(|| {
+            let sets = Connections::descriptors().ok()?;
+            let make = |index| SharedSource::new(index, Connections::new(self, index, sets));
+            self.sources.get()?.add(make)
+        })
+    }
+
+    /// Whether a connection has ever shared memory.
+    #[inline]
+    pub fn is_used(&self) -> bool {
+        self.source().is_some()
+    }
+
+    /// The mark on the socket at the other end of `fd`'s connection.
+    fn peer_mark(&self, fd: RawFd, flow: &Flow) -> Option<u64> {
+        let mut slot = self.diag.lock();
+        let diag = match &mut *slot {
+            Some(diag) => diag,
+            None => slot.insert(Diag::open().ok()?),
+        };
+        // An inherited socket may belong to another namespace, and a stranger here have its addresses.
+        let (own, inode) = (diag.established(flow).ok()??, kernel::identity(fd)?.1);
+        let (local, remote) = (flow.remote, flow.local);
+        let peer = diag.established(&Flow { local, remote }).ok()??;
+        (u64::from(own.inode) == inode).then_some(peer.max_pacing_rate)
+    }
+
+    /// Learns from a connection that has left shared memory after so many calls. True if it paid.
+    fn note_stay(&self, calls: u64) -> bool {
+        let (has_paid, old) = (calls >= WORTHWHILE, self.busy_after.load(Relaxed));
+        let new = if has_paid { old / 2 } else { old + old / 4 };
+        (self.busy_after).store(new.clamp(BUSY_AFTER[1], BUSY_AFTER[2]), Relaxed);
+        has_paid
+    }
+
+    /// True once for each time that a thread to serve the transport has become desirable.
+    #[inline(always)]
+    pub fn take_thread_request(&self) -> bool {
+        self.wants_thread.load(Relaxed) && self.wants_thread.swap(false, Relaxed)
+    }
+
+    #[inline(always)]
+    fn request_ticks(&self) {
+        if !self.needs_ticks.load(Relaxed) {
+            self.needs_ticks.store(true, Relaxed);
+            self.alarm.signal();
+        }
+    }
+
+    pub fn needs_ticks(&self) -> bool {
+        self.needs_ticks.load(Relaxed)
+    }
+
+    pub fn tick(&self) {
+        if let Some(mut locked) = self.source().map(SharedSource::lock_for_service) {
+            let needs_more = locked.tick();
+            self.needs_ticks.store(needs_more, Relaxed);
+        }
+    }
+
+    /// Readable when [`serve_departures`](Self::serve_departures) is due.
+    pub fn departures(&self) -> Option<RawFd> {
+        Some(self.source()?.lock_for_service().departures_descriptor())
+    }
+
+    pub fn serve_departures(&self) {
+        (self.source().into_iter()).for_each(|it| it.lock_for_service().serve_departures());
+    }
+
+    /// Sends the connections that a rule could now act on back to the kernel.
+    pub fn review_firewall(&self) {
+        let Some(mut locked) = self.source().map(SharedSource::lock_for_service) else {
+            return;
+        };
+        for key in locked.keys_where(|_| true) {
+            if let Some(flow) = locked.get(key).followed.flow
+                && let Err(reason) = self.policy.judge(&flow)
+            {
+                locked.depart(key, Departure::for_good(reason));
+            }
+        }
+    }
+
+    pub fn set_capture(&self, capture: Option<Capture>) {
+        let has_changed = std::mem::replace(&mut *self.capture.lock(), capture.clone()).is_some()
+            != capture.is_some();
+        if let Some(source) = self.source().filter(|_| has_changed) {
+            source.lock_for_service().set_capture(capture.as_ref());
+        }
+    }
+
+    /// Moves every connection back to the kernel, and waits for that.
+    pub fn evacuate(&self, reason: Reason) {
+        self.hand_off(reason, &|_, _| true);
+    }
+
+    /// Gives the kernel what the process has written, as it is about to end or to call `exec`.
+    pub fn before_end(&self, reason: Reason) {
+        if let Some(mut locked) = self.source().map(SharedSource::lock) {
+            for key in locked.keys_where(|_| true) {
+                if reason == Reason::Exit {
+                    locked.get(key).before_close(reason);
+                }
+                locked.depart(key, Departure::for_now(reason));
+            }
+        }
+    }
+
+    /// Runs a fast path on the connection behind `fd`.
+    #[inline(always)]
+    fn follow(
+        &self,
+        fd: RawFd,
+        to: Shortcut,
+        action: impl FnOnce(&mut connection::Connection) -> Attempt,
+    ) -> Attempt {
+        let Some(mut locked) = self.source().map(SharedSource::lock) else {
+            return Attempt::DECLINED;
+        };
+        if !ENTRIES.leads_to(fd, to) {
+            return Attempt::DECLINED;
+        }
+        let attempt = action(locked.get(to.key()));
+        locked.after_call(to.key());
+        attempt
+    }
+}
+
+impl Transport for Local {
+    fn serves(&self, domain: c_int, kind: c_int, protocol: c_int) -> bool {
+        matches!(domain, libc::AF_INET | libc::AF_INET6)
+            && kind == libc::SOCK_STREAM
+            && matches!(protocol, 0 | libc::IPPROTO_TCP)
+            && self.policy.is_on()
+    }
+
+    fn open(&'static self, domain: c_int, flags: SocketFlags) -> Outcome<Arc<dyn Socket>> {
+        let fd = tcp_socket(domain == libc::AF_INET6, flags)?.into_raw_fd();
+        let file = File::new(fd, flags.contains(SocketFlags::NONBLOCK), u64::MAX);
+        Ok(self.adopt_unconnected(file, Watches::default()))
+    }
+
+    fn can_adopt(&self, _: RawFd) -> bool {
+        false
+    }
+
+    /// The other holders of a socket that comes from elsewhere are unknown.
+    fn adopt(&'static self, _: RawFd, _: Arrival) -> Result<Arc<dyn Socket>, Reason> {
+        Err(Reason::Passed)
+    }
+
+    fn try_send(&self, fd: RawFd, to: Shortcut, buffers: &[IoSlice], flags: c_int) -> Attempt {
+        let len: usize = buffers.iter().map(|buffer| buffer.len()).sum();
+        if flags & !socket::SEND_FLAGS != 0 || !(1..=PART).contains(&len) {
+            return Attempt::DECLINED;
+        }
+        self.follow(fd, to, |connection| {
+            let fits = connection.may_write()
+                && connection.is_reader_there()
+                && connection.writer.room(len).is_ok_and(|room| room >= len);
+            match fits.then(|| connection.write(buffers, len)) {
+                Some(moved @ 1..) => Attempt::moved(moved),
+                _ => Attempt::DECLINED,
+            }
+        })
+    }
+
+    fn try_receive(
+        &self,
+        fd: RawFd,
+        to: Shortcut,
+        buffers: &mut [IoSliceMut],
+        flags: c_int,
+    ) -> Attempt {
+        let len: usize = buffers.iter().map(|buffer| buffer.len()).sum();
+        if flags & !(libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) != 0 || len == 0 {
+            return Attempt::DECLINED;
+        }
+        self.follow(fd, to, |connection| {
+            if connection.reader.refresh().is_err() || !connection.reads_only_ring() {
+                return Attempt::DECLINED;
+            }
+            let may_wait =
+                flags & libc::MSG_DONTWAIT == 0 && !connection.followed.file.is_nonblocking();
+            if may_wait && connection.reader.available() == 0 {
+                connection.await_answer();
+            }
+            let count = len.min(connection.reader.available());
+            if count > 0 {
+                return match (count <= PART).then(|| connection.read(buffers, count)) {
+                    Some(moved @ 1..) => Attempt::moved(moved),
+                    _ => Attempt::DECLINED,
+                };
+            }
+            let empty = self.empty_receives.load(Relaxed).wrapping_add(1);
+            self.empty_receives.store(empty, Relaxed);
+            match may_wait || empty.is_multiple_of(EMPTY_RECEIVES) {
+                true => Attempt::DECLINED,
+                false => Attempt::failed(Errno::AGAIN),
+            }
+        })
+    }
+
+    fn try_poll(&self, fd: RawFd, to: Shortcut, polled: &mut SourceSet) -> Option<u32> {
+        let source = self.source()?;
+        let mut locked = source.lock();
+        if !source.set.without(*polled).is_empty() {
+            locked.poll(crate::sys::now());
+            *polled |= source.set;
+        }
+        (ENTRIES.leads_to(fd, to)).then(|| locked.poll_and_wait(to.key()))
+    }
+
+    fn attach(&self, _: &'static Lane) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn handle(&self, event: Event) {
+        match event {
+            Event::Started(host) => _ = self.policy.host.set(host),
+            Event::Network(changes) if changes.firewall => self.review_firewall(),
+            _ => {}
+        }
+    }
+
+    fn hand_off(&self, reason: Reason, choose: &dyn Fn(&File, &Watches) -> bool) -> bool {
+        self.source()
+            .map(SharedSource::lock)
+            .is_none_or(|mut locked| {
+                let keys = locked.keys_where(|it| choose(&it.followed.file, &it.followed.watches));
+                let is_for_good = reason != Reason::Fork;
+                keys.is_empty()
+                    || locked.hand_off(
+                        &keys,
+                        Departure {
+                            reason,
+                            is_for_good,
+                        },
+                    )
+            })
+    }
+
+    fn usage(&self, _: &Lane) -> Usage {
+        Usage::default()
+    }
+
+    fn while_moving(&self, _: RawFd, action: &mut dyn FnMut()) {
+        action();
+    }
+
+    fn warm_peer(&self, _: SocketAddr) -> Result<(), Reason> {
+        Err(Reason::Local)
+    }
+
+    fn report(&self, _: &Lane, _: &mut stats::Lane, _: &mut Histogram) {}
+}
