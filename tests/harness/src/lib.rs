@@ -27,6 +27,7 @@ mod host;
 mod limit;
 mod namespace;
 mod process;
+mod same_host;
 mod skip;
 mod topology;
 
@@ -36,5 +37,6 @@ pub use counters::TcpCounters;
 pub use host::Host;
 pub use limit::{PATIENCE, TimeLimit, time_limit, wait_until};
 pub use process::{Finished, Process, run};
+pub use same_host::{preload_unprivileged, preload_without_rings};
 pub use skip::skip;
 pub use topology::{CLIENT_V4, CLIENT_V6, Pair, Routed, SERVER_V4, SERVER_V6};

@@ -136,3 +136,23 @@ pub fn senders(threads: usize, length: Duration) {
     });
     println!("{rate}");
 }
+
+/// Opens a few connections and then `count` more, each of which is busy for a while, with small
+/// messages and with large ones. Pauses after each lot.
+pub fn once_busy(count: usize) {
+    let mut streams = Vec::with_capacity(count + 4);
+    let mut large = vec![0; 100_000];
+    for (count, stage) in [(4, "few"), (count, "many")] {
+        for _ in 0..count {
+            let mut stream = open();
+            (0..1000).for_each(|_| round_trip(&stream));
+            stream.write_all(&large).expect("send");
+            stream.read_exact(&mut large).expect("recv");
+            streams.push(stream);
+        }
+        println!("{stage}");
+        stdin()
+            .read_line(&mut String::new())
+            .expect("the row's signal");
+    }
+}

@@ -45,6 +45,9 @@ pub enum Probe {
         busy: usize,
         seconds: u64,
     },
+    OnceBusy {
+        count: usize,
+    },
     EpollWait {
         idle: usize,
     },
@@ -104,6 +107,7 @@ impl Probe {
                 busy,
                 seconds,
             } => clients::crowd(idle, busy, Duration::from_secs(seconds)),
+            Self::OnceBusy { count } => clients::once_busy(count),
             Self::EpollWait { idle } => clients::epoll_wait(idle),
             Self::Threads { threads, seconds } => {
                 clients::threads(threads, Duration::from_secs(seconds))

@@ -135,7 +135,7 @@ fn client(
 }
 
 /// Gbit/s, as the receiver counted them.
-fn rate(client: Process) -> f64 {
+pub fn rate(client: Process) -> f64 {
     let output = client.wait().success().stdout;
     let report: Value = serde_json::from_str(&output).expect("JSON");
     let bits = report["end"]["sum_received"]["bits_per_second"].as_f64();

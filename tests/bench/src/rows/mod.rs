@@ -8,6 +8,7 @@ mod latency;
 mod neighbours;
 mod overhead;
 mod ports;
+mod same_host;
 mod scale;
 mod servers;
 mod simulation;
@@ -69,6 +70,13 @@ pub static ROWS: &[Row] = &[
     row("fork", "fork with 1,000 connections", overhead::fork),
     row("idle", "An idle server and its keeper", overhead::idle),
     row("stat", "warmwire stat on 10,000 connections", scale::stat),
+    row("local-round-trip", "Both ends on one host: sockperf", same_host::round_trip),
+    row("local-redis", "Both ends on one host: GET from 50 clients", same_host::redis),
+    row("local-nginx", "Both ends on one host: a 600-byte page, kept alive", same_host::nginx),
+    row("local-iperf3", "Both ends on one host: one stream", same_host::iperf3),
+    row("local-crowded", "Both ends on one core, and eight pairs on two", same_host::crowded),
+    row("local-overhead", "One host: a connection for each request, and only one end preloaded", same_host::overhead),
+    row("local-memory", "One host: a connection that was busy and is idle", same_host::memory),
     row("simulation", "Goodput on simulated paths, and an idle connection's size", simulation::targets),
     row("million", "The engine's work with a million connections", simulation::million),
     row("endurance", "Ten minutes of churn and bulk with loss (30 s with --quick)", endurance::run),

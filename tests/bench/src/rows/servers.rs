@@ -13,9 +13,9 @@ use crate::usage::cpu_seconds;
 const CLIENTS: u64 = 50;
 
 /// What a load generator did.
-struct Load {
-    requests: f64,
-    per_second: f64,
+pub struct Load {
+    pub requests: f64,
+    pub per_second: f64,
 }
 
 pub fn redis(plan: &Plan) -> Vec<Figure> {
@@ -68,7 +68,7 @@ pub fn start_redis(plan: &Plan, net: &Pair, backend: Backend) -> Process {
 }
 
 /// A directory with nginx's configuration and a page.
-fn site() -> TempDir {
+pub fn site() -> TempDir {
     let site = tempfile::tempdir().expect("a temporary directory");
     fs::write(site.path().join("index.html"), [b'x'; 600]).expect("the page");
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
@@ -162,7 +162,7 @@ fn run_wrk(plan: &Plan, net: &Pair, backend: Backend, connection: &str) -> Load 
     parse_wrk(&run(&mut wrk).success().stdout)
 }
 
-fn parse_wrk(output: &str) -> Load {
+pub fn parse_wrk(output: &str) -> Load {
     assert!(
         !output.contains("Socket errors") && !output.contains("Non-2xx"),
         "requests failed:\n{output}"
