@@ -12,5 +12,5 @@ mod probe;
 mod judge;
 mod scenarios;
 
-pub use judge::Trial;
+pub use judge::{SameHost, Trial};
 pub use probe::run_probe;

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use warmwire_differential::SameHost::{BesideRings, WithoutRings};
 use warmwire_differential::Trial;
 use warmwire_harness::{Backend, is_real_root, skip};
 
@@ -67,6 +68,41 @@ trials! {
     process_small_stacks: trial("process::small_stacks");
     process_stack_depth: trial("process::stack_depth");
     process_limits: trial("process::limits");
+}
+
+trials! {
+    same_host_ways_in: trial("ways_in").on_one_host(WithoutRings, &[]);
+    same_host_flags: trial("flags").on_one_host(WithoutRings, &[]);
+    same_host_closing: trial("closing").on_one_host(BesideRings, &[]);
+    same_host_descriptors: trial("descriptors").on_one_host(WithoutRings, &[]);
+    same_host_polling: trial("polling").on_one_host(BesideRings, &[]);
+    same_host_epoll: trial("epoll").on_one_host(BesideRings, &[]);
+    same_host_signals: trial("signals").on_one_host(WithoutRings, &[]);
+    same_host_threads: trial("threads").on_one_host(WithoutRings, &[]);
+    same_host_bad_input: trial("bad_input").on_one_host(WithoutRings, &[]);
+    same_host_random: trial("random").with("DIFFERENTIAL_SEQUENCES", "100").on_one_host(WithoutRings, &[]);
+    same_host_stress: trial("stress").on_one_host(WithoutRings, &[]);
+    same_host_option_effects: trial("option_effects").on_one_host(BesideRings, &[
+        // Shared memory holds nothing back, and the other two look at the wire.
+        "uncorking_sends", "class_and_hop_limit_reach_the_wire", "marks_are_for_one_family",
+    ]);
+    same_host_connecting: trial("connecting").on_one_host(WithoutRings, &["link_local_addresses_have_a_scope"]);
+    same_host_listening: trial("listening").on_one_host(WithoutRings, &[]);
+    same_host_handoff_fork: trial("handoff::fork").on_one_host(BesideRings, &[]);
+    same_host_handoff_exec: trial("handoff::exec").on_one_host(WithoutRings, &[]);
+    same_host_handoff_spawn: trial("handoff::spawn").on_one_host(WithoutRings, &[]);
+    same_host_handoff_calls: trial("handoff::calls").on_one_host(WithoutRings, &[]);
+    same_host_handoff_exit: trial("handoff::exit").on_one_host(WithoutRings, &[]);
+    same_host_handoff_blocked: trial("handoff::blocked").on_one_host(WithoutRings, &[]);
+    same_host_process_reused_numbers: trial("process::reused_numbers").on_one_host(WithoutRings, &[]);
+    same_host_process_hidden_closes: trial("process::hidden_closes").on_one_host(WithoutRings, &[]);
+    same_host_process_dup2_races: trial("process::dup2_races").on_one_host(WithoutRings, &[]);
+    same_host_process_signal_delivery: trial("process::signal_delivery").on_one_host(WithoutRings, &[]);
+    same_host_process_fatal_signals: trial("process::fatal_signals").on_one_host(WithoutRings, &[]);
+    same_host_process_small_stacks: trial("process::small_stacks").on_one_host(WithoutRings, &[]);
+    same_host_process_stack_depth: trial("process::stack_depth").on_one_host(WithoutRings, &[]);
+    same_host_process_fork_races: trial("process::fork_races").on_one_host(WithoutRings, &[]);
+    same_host_process_spawn_races: trial("process::spawn_races").on_one_host(WithoutRings, &[]);
 }
 
 /// There the kernel refuses to force a buffer's size, among other things.

@@ -20,6 +20,16 @@ pub struct Trial<'a> {
     backends: Vec<Backend>,
     settings: Vec<(&'a str, &'a str)>,
     loss_per_mille: Option<u32>,
+    same_host: Option<SameHost>,
+}
+
+/// How the probe runs when it is its own peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SameHost {
+    /// Without the capability to open a ring, over loopback.
+    WithoutRings,
+    /// With rings open, over the host's own addresses.
+    BesideRings,
 }
 
 impl<'a> Trial<'a> {
@@ -35,6 +45,7 @@ impl<'a> Trial<'a> {
             backends: Backend::OFFLOADING.to_vec(),
             settings: Vec::new(),
             loss_per_mille: None,
+            same_host: None,
         }
     }
 
@@ -48,6 +59,19 @@ impl<'a> Trial<'a> {
     pub fn only_on(mut self, backend: Backend) -> Self {
         self.backends = vec![backend];
         self
+    }
+
+    /// Puts both ends in the probe, so that shared memory carries its connections. It leaves out the
+    /// scenarios whose names end as one of `except`.
+    pub fn on_one_host(mut self, how: SameHost, except: &[&str]) -> Self {
+        for name in except {
+            let before = self.scenarios.len();
+            self.scenarios
+                .retain(|it| it.name().rsplit("::").next() != Some(name));
+            assert!(self.scenarios.len() < before, "no scenario is named {name}");
+        }
+        self.same_host = Some(how);
+        self.only_on(Backend::Packet)
     }
 
     /// Puts a router that loses packets between the hosts.

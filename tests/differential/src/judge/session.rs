@@ -5,9 +5,12 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use warmwire_harness::{Backend, Host, Process, Routed, SERVER_V4, SERVER_V6};
+use warmwire_harness::{
+    Backend, CLIENT_V4, CLIENT_V6, Host, Process, Routed, SERVER_V4, SERVER_V6,
+    preload_without_rings,
+};
 
-use super::Trial;
+use super::{SameHost, Trial};
 use crate::probe::passing::Heir;
 use crate::probe::scenario::Scenario;
 use crate::probe::setting;
@@ -47,7 +50,12 @@ impl Session<'_> {
         } else {
             pair = backend.pair();
             pair.server.sh("ip address add fe80::2/64 dev eth0 nodad");
-            run(&pair.client, &pair.server, (SERVER_V4, SERVER_V6))
+            let peer = match trial.same_host {
+                None => (SERVER_V4, SERVER_V6),
+                Some(SameHost::WithoutRings) => (Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST),
+                Some(SameHost::BesideRings) => (CLIENT_V4, CLIENT_V6),
+            };
+            run(&pair.client, &pair.server, peer)
         }
     }
 
@@ -112,6 +120,15 @@ impl Session<'_> {
                 command
             }
         };
+        if let Some(how) = self.trial.same_host {
+            // The probe takes that variable to mean that rings must carry its connections.
+            command
+                .env_remove("WARMWIRE_BACKEND")
+                .env("DIFFERENTIAL_SAME_HOST", "1");
+            if how == SameHost::WithoutRings && self.backend != Backend::Kernel {
+                preload_without_rings(&mut command);
+            }
+        }
         command
             .env("DIFFERENTIAL_PEER_HOST", self.theirs.netns_path())
             .env("DIFFERENTIAL_PEER_V4", self.peer.0.to_string())

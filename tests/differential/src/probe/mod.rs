@@ -14,6 +14,7 @@ pub mod net;
 pub mod passing;
 pub mod pattern;
 pub mod racing;
+pub mod same_host;
 pub mod signal;
 pub mod socket;
 pub mod stack;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::address::{Address, Family};
 use super::call::NULL;
+use super::same_host::{is_same_host, make_busy};
 use super::setting;
 use super::socket::Socket;
 use super::sys::*;
@@ -60,7 +61,9 @@ impl Net {
         let listener = self.peer_listener();
         socket.connect(listener.local()).must();
         socket.assert_offloaded();
-        listener.accept_as_peer()
+        let peer = listener.accept_as_peer();
+        make_busy(socket, &peer);
+        peer
     }
 
     /// Lets the peer call a listener of ours, and returns both ends.
@@ -70,6 +73,7 @@ impl Net {
         listener.wait_for(POLLIN);
         let ours = Socket::from(listener.accept());
         ours.assert_offloaded();
+        make_busy(&ours, &peer);
         (ours, peer)
     }
 
@@ -86,7 +90,10 @@ impl Net {
     pub fn dial(self, listener: &Socket) -> Socket {
         let peer = self.peer_socket();
         let address = self.address_of(listener);
-        unseen!(SYS_connect, peer.fd, address.pointer(), address.len).must();
+        match is_same_host() {
+            true => peer.connect(address).must(),
+            false => unseen!(SYS_connect, peer.fd, address.pointer(), address.len).must(),
+        };
         peer
     }
 
@@ -96,7 +103,10 @@ impl Net {
     }
 
     pub fn peer_socket(self) -> Socket {
-        let peer = socket_of_peer(self.family.domain(), SOCK_STREAM, 0);
+        let peer = match is_same_host() {
+            true => self.socket(),
+            false => socket_of_peer(self.family.domain(), SOCK_STREAM, 0),
+        };
         // Else a small write waits for an acknowledgement that may be delayed.
         peer.set(SOL_TCP, TCP_NODELAY, 1).must();
         peer
@@ -112,7 +122,10 @@ impl Net {
 
     pub fn peer_listener(self) -> Socket {
         let listener = self.peer_port();
-        unseen!(SYS_listen, listener.fd, 64).must();
+        match is_same_host() {
+            true => listener.listen(64).must(),
+            false => unseen!(SYS_listen, listener.fd, 64).must(),
+        };
         listener
     }
 }
@@ -121,7 +134,10 @@ impl Socket {
     #[track_caller]
     pub fn accept_as_peer(&self) -> Socket {
         self.wait_for(POLLIN);
-        Socket::from(unseen!(SYS_accept4, self.fd, NULL, NULL, 0))
+        Socket::from(match is_same_host() {
+            true => self.accept(),
+            false => unseen!(SYS_accept4, self.fd, NULL, NULL, 0),
+        })
     }
 
     /// Whether the kernel's socket behind this descriptor has had no part in any connection.

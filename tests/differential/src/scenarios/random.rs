@@ -6,6 +6,7 @@
 use fastrand::Rng;
 
 use crate::probe::prelude::*;
+use crate::probe::same_host::is_same_host;
 use crate::probe::setting;
 use crate::probe::socket::Received;
 use crate::probe::transcript::section;
@@ -90,6 +91,8 @@ impl Run {
             48..52 => self.peer_receive(),
             52..59 => see!(self.ours.poll()),
             59..66 => see!(self.level.ready()),
+            // A connection that leaves shared memory gives one edge more.
+            66..75 if is_same_host() => _ = self.edge.ready(),
             66..75 => see!(self.edge.ready()),
             75..80 => self.change_interest(),
             80..84 => see!((
@@ -171,7 +174,7 @@ impl Run {
     }
 
     fn change_interest(&mut self) {
-        let events = self.some_of(&[EPOLLIN, EPOLLOUT, EPOLLRDHUP, EPOLLET, EPOLLONESHOT]);
+        let events = self.some_of(&[EPOLLIN, EPOLLOUT, EPOLLRDHUP, EPOLLET, one_shot()]);
         let operation = self.pick(&[EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_MOD, EPOLL_CTL_DEL]);
         let tag = self.random.u64(..);
         see!((
@@ -228,7 +231,12 @@ impl Run {
         let settled = |socket: &Socket, state, bytes: usize| {
             socket.set(SOL_TCP, TCP_QUICKACK, 1);
             let info = socket.info();
-            let quiet = info.bytes_received() >= bytes as u64 && info.unacknowledged() == 0;
+            // `TCP_INFO` does not count what passes through shared memory, which arrives at once.
+            let has_all = match is_same_host() {
+                true => info.unsent() == 0,
+                false => info.bytes_received() >= bytes as u64,
+            };
+            let quiet = has_all && info.unacknowledged() == 0;
             info.state() == state && (state == State::Closed || quiet)
         };
         until("the network settles", || {
@@ -237,4 +245,9 @@ impl Run {
                 & peer.is_none_or(|peer| settled(peer, theirs, self.sent))
         });
     }
+}
+
+/// A spent watch reports a hang-up once more after its connection has had to leave shared memory.
+fn one_shot() -> c_int {
+    if is_same_host() { 0 } else { EPOLLONESHOT }
 }

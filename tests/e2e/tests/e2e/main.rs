@@ -21,6 +21,7 @@ mod pass_through;
 mod port_pool;
 mod prewarming;
 mod runtimes;
+mod same_host;
 mod servers;
 mod services;
 mod shared_listeners;

@@ -2,7 +2,8 @@
 //! and signals at random. `STRESS_SEED` and `STRESS_SECONDS` choose the run.
 
 use std::io::{self, Read, Write};
-use std::net::{Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::thread;
@@ -12,7 +13,8 @@ use socket2::SockRef;
 use warmwire_e2e::identity::{Header, LOG_BYTE};
 use warmwire_e2e::{End, PORT, Stage, traffic};
 use warmwire_harness::{
-    Backend, CLIENT_V4, CLIENT_V6, PATIENCE, Process, SERVER_V4, SERVER_V6, time_limit,
+    Backend, CLIENT_V4, CLIENT_V6, Host, PATIENCE, Process, SERVER_V4, SERVER_V6,
+    preload_unprivileged, time_limit,
 };
 
 const STRESS: &str = env!("CARGO_BIN_EXE_stress");
@@ -47,32 +49,68 @@ struct Tally {
 }
 
 fn run(backend: Backend) {
-    if !backend.available() {
-        return;
+    if backend.available() {
+        let stage = Stage::client_on(backend);
+        let peers = [SERVER_V4.into(), SERVER_V6.into()];
+        let own = [CLIENT_V4.into(), CLIENT_V6.into()];
+        let totals = (stage.server).enter(|| judge(stage.client.program(STRESS), PORT, own, peers));
+        assert_shares(&stage.client, totals.0, totals.1);
     }
+}
+
+/// The judge is preloaded too, so this test runs itself again inside a host.
+#[test]
+fn every_byte_reaches_its_own_stream_in_shared_memory() {
+    const INSIDE: &str = "STRESS_INSIDE";
+    if std::env::var_os(INSIDE).is_some() {
+        let loopback = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        let mut command = Command::new(STRESS);
+        command.env("STRESS_LONGEST", "300000");
+        return println!(
+            "stream bytes: {}",
+            judge(command, PORT + 1, loopback, loopback).1
+        );
+    }
+    let host = Host::new();
+    let mut test = host.command(std::env::current_exe().expect("our own path"));
+    test.args([
+        "--exact",
+        thread::current().name().expect("the test's name"),
+        "--nocapture",
+    ]);
+    let output = preload_unprivileged(&mut test)
+        .env(INSIDE, "1")
+        .output()
+        .expect("running");
+    let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{text}");
+    let bytes = text
+        .split_once("stream bytes: ")
+        .and_then(|it| it.1.lines().next()?.parse().ok());
+    let (bytes, sent): (usize, _) = (bytes.expect(&text), bytes_sent(&host));
+    // Nearly every byte is echoed, so the kernel alone would send twice as many.
+    println!("the kernel sent {sent} bytes with headers, of {bytes} each way");
+    assert!(sent < bytes / 2 * 3);
+}
+
+/// Plays the peer of `command`, which listens on `port` of its `own` addresses and connects to
+/// `peers`. Gives the number of connections, and the bytes of their streams.
+fn judge(mut command: Command, port: u16, own: [IpAddr; 2], peers: [IpAddr; 2]) -> (usize, usize) {
     let (seed, seconds) = (setting("STRESS_SEED", 0), setting("STRESS_SECONDS", 3));
     let _limit = time_limit(Duration::from_secs(seconds) + PATIENCE * 2);
     println!("STRESS_SEED={seed} STRESS_SECONDS={seconds}");
-    let (stage, tally) = (Stage::client_on(backend), Arc::new(Tally::default()));
-    let any = SocketAddr::from((Ipv6Addr::UNSPECIFIED, PORT));
-    let _listener = Listener::start(&stage.server, any, &tally);
-    let peers = [
-        SocketAddr::from((SERVER_V4, PORT)),
-        (SERVER_V6, PORT).into(),
-    ];
-    let mut command = stage.client.program(STRESS);
-    command.args([seed.to_string(), seconds.to_string(), any.to_string()]);
-    let mut program = Process::spawn(command.args(peers.map(|peer| peer.to_string())));
+    let tally = Arc::new(Tally::default());
+    let any = |port| SocketAddr::from((Ipv6Addr::UNSPECIFIED, port));
+    let _listener = Listener::start(any(PORT), &tally);
+
+    command.args([seed.to_string(), seconds.to_string(), any(port).to_string()]);
+    command.args(peers.map(|peer| SocketAddr::new(peer, PORT).to_string()));
+    let mut program = Process::spawn(&mut command);
     program.wait_for_output("listening");
-    for address in [
-        SocketAddr::from((CLIENT_V4, PORT)),
-        (CLIENT_V6, PORT).into(),
-    ] {
+    for ip in own {
         let tally = tally.clone();
         // A thread stays in the host of the one that starts it.
-        stage
-            .server
-            .enter(|| thread::spawn(move || dial(address, &tally)));
+        thread::spawn(move || dial(SocketAddr::new(ip, port), &tally));
     }
 
     watch(&tally, "the program to end", || !program.is_running());
@@ -106,7 +144,7 @@ fn run(backend: Backend) {
         (connections, log_bytes),
         "connections and bytes of the log"
     );
-    assert_shares(&stage.client, connections, stream_bytes);
+    (connections, stream_bytes)
 }
 
 /// Waits until `condition` holds or the peer sees a failure, of which a stall is one.
@@ -130,8 +168,7 @@ fn watch(tally: &Tally, what: &str, mut condition: impl FnMut() -> bool) {
 fn assert_shares(end: &End, connections: usize, stream_bytes: usize) {
     let counters = end.tcp_counters();
     let opens = (counters.active_opens + counters.passive_opens) as usize;
-    let sent = end.sh("nstat -asz IpExtOutOctets Ip6OutOctets");
-    let sent: usize = sent.split_whitespace().flat_map(str::parse::<usize>).sum();
+    let sent = bytes_sent(end);
     let shares = format!(
         "the kernel opened {opens} of {connections} connections, \
          and sent {sent} bytes with headers, of {stream_bytes} without"
@@ -141,12 +178,17 @@ fn assert_shares(end: &End, connections: usize, stream_bytes: usize) {
     assert_eq!(sent < stream_bytes / 4 * 3, end.offloads(), "{shares}");
 }
 
+fn bytes_sent(host: &Host) -> usize {
+    let sent = host.sh("nstat -asz IpExtOutOctets Ip6OutOctets");
+    sent.split_whitespace().flat_map(str::parse::<usize>).sum()
+}
+
 /// Accepts until it is dropped.
 struct Listener(Arc<TcpListener>);
 
 impl Listener {
-    fn start(end: &End, address: SocketAddr, tally: &Arc<Tally>) -> Self {
-        let listener = Arc::new(end.enter(|| TcpListener::bind(address)).expect("listening"));
+    fn start(address: SocketAddr, tally: &Arc<Tally>) -> Self {
+        let listener = Arc::new(TcpListener::bind(address).expect("listening"));
         rustix::net::listen(&*listener, 4096).expect("a longer queue");
         let (incoming, tally) = (listener.clone(), tally.clone());
         thread::spawn(move || {

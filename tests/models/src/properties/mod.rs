@@ -3,5 +3,6 @@
 mod biased_lock;
 mod fork;
 mod pause;
+mod shared_ring;
 mod table;
 mod wake_up;

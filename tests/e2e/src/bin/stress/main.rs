@@ -35,6 +35,8 @@ struct Totals {
 struct Run {
     start: Instant,
     length: Duration,
+    /// `STRESS_LONGEST`: the most bytes that an ordinary connection echoes.
+    longest: usize,
     listener: Socket,
     peers: Vec<SocketAddr>,
     /// Each worker's thread id, or zero before it starts.
@@ -56,6 +58,7 @@ fn main() {
         peers: arguments[3..].iter().map(address).collect(),
         start: Instant::now(),
         length: Duration::from_secs(number(1)),
+        longest: std::env::var("STRESS_LONGEST").map_or(10_000, |it| it.parse().expect("a number")),
         threads: Default::default(),
         totals: Totals::default(),
     };

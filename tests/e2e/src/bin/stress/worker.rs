@@ -219,7 +219,7 @@ impl<'a> Worker<'a> {
 
     fn open_connection(&mut self, kind: Kind) {
         if self.may_open_connection() {
-            let len = self.random.usize(..10_000);
+            let len = self.random.usize(..self.run.longest);
             let stream = self.connection(kind, len);
             self.streams.push(stream);
         }

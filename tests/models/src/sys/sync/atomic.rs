@@ -104,6 +104,31 @@ impl<T: Bits> Atomic<T> {
         self.update(ordering, |word| word.fetch_max(value.bits(), ordering))
     }
 
+    pub fn fetch_or(&self, value: T, ordering: Ordering) -> T {
+        assert_eq!(self.initial.bits(), 0, "offsets do not keep the bits");
+        self.update(ordering, |word| word.fetch_or(value.bits(), ordering))
+    }
+
+    pub fn fetch_and(&self, value: T, ordering: Ordering) -> T {
+        assert_eq!(self.initial.bits(), 0, "offsets do not keep the bits");
+        self.update(ordering, |word| word.fetch_and(value.bits(), ordering))
+    }
+
+    pub fn compare_exchange(
+        &self,
+        old: T,
+        new: T,
+        success: Ordering,
+        failure: Ordering,
+    ) -> Result<T, T> {
+        order(success, true);
+        let outcome =
+            (self.word()).compare_exchange(self.offset(old), self.offset(new), success, failure);
+        outcome
+            .map(|it| self.value(it))
+            .map_err(|it| self.value(it))
+    }
+
     fn update(&self, ordering: Ordering, change: impl FnOnce(&model::AtomicU64) -> u64) -> T {
         if panicking() {
             return self.initial;

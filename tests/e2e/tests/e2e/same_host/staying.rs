@@ -1,0 +1,90 @@
+//! What keeps a connection within the host on the kernel.
+
+use warmwire_e2e::PORT;
+use warmwire_harness::{Backend, wait_until};
+
+use super::{OneHost, TALK, stat};
+use crate::PEER;
+
+#[test]
+fn a_peer_without_the_library_gets_ordinary_tcp() {
+    let host = OneHost::new();
+    let server = host.serve(host.plain(PEER));
+    host.assert_shared(&mut host.call(host.preloaded(PEER), &[TALK]), 0, false);
+    drop(server);
+    let _server = host.serve(host.preloaded(PEER));
+    host.assert_shared(&mut host.call(host.plain(PEER), &[TALK]), 0, false);
+}
+
+#[test]
+fn either_end_can_switch_it_off_by_the_setting_or_the_rule_file() {
+    let host = OneHost::new();
+    let rules = |name, line: String| host.stage.write(name, line);
+    let server_rule = rules("server", format!("use os tcp_server *:{PORT}\n"));
+    let client_rule = rules("client", format!("use os tcp_client 127.0.0.1:{PORT}\n"));
+    let other_rule = rules("other", "use os tcp_client *:1\n".into());
+    let (on, off) = (
+        ("WARMWIRE_RULES", &*other_rule),
+        ("WARMWIRE_SAME_HOST", "0"),
+    );
+    for (server, client, is_shared) in [
+        (on, on, true),
+        (off, on, false),
+        (on, off, false),
+        (("WARMWIRE_RULES", &*server_rule), on, false),
+        (on, ("WARMWIRE_RULES", &*client_rule), false),
+    ] {
+        let [server, client] = [server, client].map(|(name, value)| {
+            let mut peer = host.preloaded(PEER);
+            peer.env(name, value);
+            peer
+        });
+        let _server = host.serve(server);
+        host.assert_shared(&mut host.call(client, &[TALK]), 0, is_shared);
+    }
+}
+
+fn add_rule(host: &OneHost, rule: &str) {
+    host.stage.server.sh(&format!(
+        "nft 'add table inet test
+        add chain inet test input {{ type filter hook input priority 0; }}
+        add rule inet test input {rule}'"
+    ));
+}
+
+#[test]
+fn a_rule_that_could_act_on_the_flow_keeps_it_on_the_kernel_or_sends_it_back() {
+    let host = OneHost::new();
+    let privileged = || host.stage.server.preloaded(Backend::Packet, PEER);
+    add_rule(&host, "tcp dport 22 drop");
+    let _server = host.serve(host.preloaded(PEER));
+    let mut client = host.call(privileged(), &[TALK, TALK]);
+    host.assert_shared(&mut client, 0, true);
+    add_rule(
+        &host,
+        &format!("tcp dport {PORT} limit rate over 10000000/second drop"),
+    );
+    wait_until("it is back on the kernel", || {
+        stat(&client)["sockets"][0]["reason"]
+            .as_str()
+            .is_some_and(|it| it.contains("firewall"))
+    });
+    host.assert_shared(&mut client, 1, false);
+    host.assert_shared(&mut host.call(privileged(), &[TALK]), 0, false);
+}
+
+#[test]
+fn without_privileges_a_stateful_firewall_keeps_it_on_the_kernel_unless_it_is_bypassed() {
+    let host = OneHost::new();
+    add_rule(&host, "ct state invalid drop");
+    let (server, mut client) = host.pair();
+    host.assert_shared(&mut client, 0, false);
+    drop(server);
+    let [server, client] = [(); 2].map(|()| {
+        let mut peer = host.preloaded(PEER);
+        peer.env("WARMWIRE_BYPASS_FIREWALL", "1");
+        peer
+    });
+    let _server = host.serve(server);
+    host.assert_shared(&mut host.call(client, &[TALK]), 0, true);
+}
