@@ -196,6 +196,7 @@ impl Socket for TcpSocket {
         match self.stage().ok()? {
             Stage::Unconnected(mut fresh) => {
                 fresh.get().bind_placeholder();
+                fresh.get().attributes.release_source_port();
                 Some(fresh.take().watches)
             }
             Stage::OnKernel(mut it) => (it
