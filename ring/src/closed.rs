@@ -1,8 +1,8 @@
 //! What takes the place of a ring that was given up.
 
 use crate::{
-    Capabilities, Counters, Opened, Outgoing, Received, Ring, RingDescriptors, RingFailure, Rule,
-    SteerError, Steering, frame,
+    Capabilities, Counters, DatagramRule, Opened, Outgoing, Received, Ring, RingDescriptors,
+    RingFailure, Rule, SteerError, Steering, frame,
 };
 
 impl Opened {
@@ -45,6 +45,10 @@ impl Ring for ClosedRing {
         self.counters.send_drops += 1;
     }
 
+    fn commit_datagram(&mut self, len: usize, udp_offset: usize) {
+        self.commit(Outgoing::datagram(len, udp_offset));
+    }
+
     fn flush(&mut self) {}
 
     fn has_unsent(&self) -> bool {
@@ -76,4 +80,8 @@ impl Steering for NoSteering {
     }
 
     fn remove(&mut self, _: &[Rule]) {}
+
+    fn add_datagrams(&mut self, _: &[DatagramRule]) -> Result<(), SteerError> {
+        Ok(())
+    }
 }

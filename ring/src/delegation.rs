@@ -8,18 +8,19 @@ use std::os::fd::BorrowedFd;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Rule;
+use crate::{DatagramRule, Rule};
 
 /// Has [`DeviceRule::install`] called by a process with `CAP_NET_RAW`, and gives its result.
-pub type RuleInstaller = Box<dyn Fn(BorrowedFd<'_>, &DeviceRule) -> io::Result<u32> + Send>;
+pub type RuleInstaller<R = Rule> =
+    Box<dyn Fn(BorrowedFd<'_>, &DeviceRule<R>) -> io::Result<u32> + Send>;
 
 /// A rule, and the queue pair that is to get its frames.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DeviceRule {
+pub struct DeviceRule<R = Rule> {
     /// The index of the ring's interface.
     pub interface: u32,
     /// The frames that it takes.
-    pub rule: Rule,
+    pub rule: R,
     pub(crate) mac: [u8; 6],
     pub(crate) port: u8,
     /// The kernel's handle for the pair.
@@ -37,5 +38,12 @@ impl DeviceRule {
             let _ = device;
             Err(io::ErrorKind::Unsupported.into())
         }
+    }
+}
+
+impl DeviceRule<DatagramRule> {
+    /// Like [`DeviceRule::install`], for UDP.
+    pub fn install_datagrams(&self, _device: BorrowedFd<'_>) -> io::Result<u32> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 }

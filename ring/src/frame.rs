@@ -11,6 +11,7 @@ pub const TCP: u8 = 6;
 pub const IPV4_FRAGMENT_BITS: u16 = 0x3fff;
 pub const TCP_FLAGS_OFFSET: usize = 13;
 pub const TCP_CHECKSUM_OFFSET: usize = 16;
+pub const UDP_HEADER: usize = 8;
 /// The longest frame to send: Linux cuts up, in software, any of 64 KiB or more.
 pub const LARGEST: usize = 65_535;
 

@@ -39,5 +39,5 @@ pub use open::{
 };
 pub use packet::{Diversion, PACKET_BUFFER_BYTES};
 pub use ring::{Capabilities, Counters, Outgoing, Received, Ring, RingDescriptors};
-pub use rule::{PortRange, PortSlice, Rule, Steering};
+pub use rule::{DatagramRule, PortRange, PortSlice, Rule, Steering};
 pub use xdp::XdpSurvey;

@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use crate::{Backend, RingFailure};
+use crate::{Backend, RingFailure, frame};
 
 /// One receive and transmit queue pair.
 ///
@@ -34,6 +34,17 @@ pub trait Ring: Send {
         if let Some(room) = self.reserve() {
             frame.fill(room, payload);
             self.commit(frame);
+        }
+    }
+
+    /// Like [`commit`](Ring::commit), for a UDP frame of `len` bytes that fits the MTU. If the ring
+    /// has [`Capabilities::checksum`], the checksum field must hold the pseudo-header's sum, and
+    /// otherwise the whole checksum.
+    ///
+    /// A ring that knows no UDP, and so would finish the checksum as TCP's, loses the frame.
+    fn commit_datagram(&mut self, len: usize, udp_offset: usize) {
+        if !self.capabilities().checksum {
+            self.commit(Outgoing::datagram(len, udp_offset));
         }
     }
 
@@ -71,7 +82,7 @@ pub trait Ring: Send {
 pub struct Capabilities {
     /// The backend behind it.
     pub backend: Backend,
-    /// The ring finishes TCP checksums; the field must hold the pseudo-header's sum.
+    /// The ring finishes TCP and UDP checksums; the field must hold the pseudo-header's sum.
     pub checksum: bool,
     /// The largest whole frame that the ring cuts into segments, if it does.
     pub segmentation: Option<usize>,
@@ -87,9 +98,10 @@ pub struct Capabilities {
 /// A frame from the wire.
 #[derive(Debug, Clone, Copy)]
 pub struct Received<'a> {
-    /// From the Ethernet header on. It may be padded, or merged from many segments.
+    /// From the Ethernet header on. It may be padded, or merged from many TCP segments. It
+    /// never holds more than one UDP datagram.
     pub frame: &'a [u8],
-    /// The TCP checksum needs no check, and may be unfinished.
+    /// The TCP or UDP checksum needs no check, and may be unfinished.
     pub checksum_verified: bool,
 }
 
@@ -107,6 +119,16 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
+    #[inline]
+    pub(crate) fn datagram(len: usize, udp_offset: usize) -> Self {
+        Self {
+            len,
+            tcp_offset: udp_offset,
+            header_len: udp_offset + frame::UDP_HEADER,
+            segment_size: None,
+        }
+    }
+
     /// Copies the parts of the payload behind the headers in `frame`.
     pub fn fill(&self, frame: &mut [u8], payload: &[&[u8]]) {
         let mut at = self.header_len;

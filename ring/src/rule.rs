@@ -1,4 +1,4 @@
-//! Which TCP frames a ring receives.
+//! Which frames a ring receives.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -34,6 +34,46 @@ pub trait Steering: Send {
     fn delegate_to(&mut self, _installer: RuleInstaller) -> bool {
         false
     }
+
+    /// Like [`add`](Self::add), for UDP.
+    fn add_datagrams(&mut self, _rules: &[DatagramRule]) -> Result<(), SteerError> {
+        Err(SteerError::Invalid("this ring takes no UDP"))
+    }
+
+    /// Like [`remove`](Self::remove), for UDP.
+    fn remove_datagrams(&mut self, _rules: &[DatagramRule]) {}
+
+    /// Like [`delegate_to`](Self::delegate_to), for UDP.
+    fn delegate_datagrams_to(&mut self, _installer: RuleInstaller<DatagramRule>) -> bool {
+        false
+    }
+}
+
+/// A set of UDP frames.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum DatagramRule {
+    /// Datagrams to one unicast address and port. As for a [`Rule`], fragments never match, nor do
+    /// IPv6 packets with extension headers.
+    Port {
+        /// The destination; never a wildcard.
+        local: SocketAddr,
+    },
+    /// The same, from one sender. Outranks [`DatagramRule::Port`].
+    Flow {
+        /// The destination.
+        local: SocketAddr,
+        /// The source.
+        remote: SocketAddr,
+    },
+    /// A copy of every UDP packet to a multicast group, at any port, and of every fragment. The
+    /// kernel and other rings still get theirs. The ring may get other multicast too.
+    ///
+    /// It joins nothing: a socket's membership must bring the group to the interface.
+    Group {
+        /// The destination.
+        group: IpAddr,
+    },
 }
 
 /// A set of TCP frames. Fragments never match, nor do IPv6 packets with extension headers.
