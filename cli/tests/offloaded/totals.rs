@@ -120,8 +120,8 @@ fn a_process_without_an_engine_counts_and_its_fork_says_why() {
 if os.fork(): os.wait(); exit(){TWO_AND_A_LOCAL_ONE}print(os.getpid()); done()"
     );
     let script = Script::start(&scene, &mut launcher, &steps);
-    let counted = "4 left_to_kernel no_offload";
-    assert_eq!(script.totals(), ["0 offloaded", counted]);
+    let (near, far) = ("2 left_to_kernel local", "2 left_to_kernel no_offload");
+    assert_eq!(script.totals(), ["0 offloaded", near, far]);
     let output = script.process.stdout();
     let child = run(&mut warmwire(&["stat", output.lines().next().unwrap()])).success();
     assert!(child.stdout.contains("CAP_NET_RAW"), "{child:?}");

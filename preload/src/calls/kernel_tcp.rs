@@ -109,7 +109,7 @@ fn reason_for(fd: RawFd) -> Reason {
 
 /// No card could carry the first, and the operator has asked for the second.
 fn is_permitted(reason: Reason) -> bool {
-    [Reason::Local, Reason::Quiet, Reason::Rule].contains(&reason)
+    [Reason::Local, Reason::Rule].contains(&reason)
 }
 
 /// Gives the error with which a firewall refuses a `connect`.

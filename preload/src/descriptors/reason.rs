@@ -43,7 +43,6 @@ macro_rules! reasons {
 reasons! {
     NoOffload => "the process runs without offload; see the log",
     Local => "the peer is this host",
-    Quiet => "the peer is this host; the connection moves to shared memory once it is busy",
     PlainPeer => "the peer is this host, but has not offered shared memory; preload it too",
     PeerLeft => "the peer has left shared memory",
     Stalled => "its peer stopped reading, and the kernel has larger buffers than shared memory",

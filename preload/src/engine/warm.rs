@@ -309,7 +309,9 @@ impl Engine {
                 let fd = open.file().fd_to_poll();
                 self.process.table.install(&open);
                 drop(open);
-                self.process.table.close(fd, |_| ());
+                if self.process.table.close(fd, |_| ()).is_none() {
+                    let _ = kernel::close(fd);
+                }
             }
         }
         self.lanes().for_each(lane::send_frame_to_self);

@@ -142,7 +142,7 @@ impl Connections {
             return Err(followed);
         }
         followed.watches.mirror(EPOLL_CTL_DEL, &followed.file);
-        totals::taken_over(Reason::Quiet);
+        totals::taken_over(Reason::Local);
         let mut connection = Connection::new(met, followed, slot);
         connection.tap = Tap::new(self.local.capture.lock().as_ref(), &connection.followed);
         connection.refresh();

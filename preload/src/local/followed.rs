@@ -89,7 +89,7 @@ impl Followed {
             failures: 0,
             setbacks: 0,
             has_met: false,
-            reason: Reason::Quiet,
+            reason: Reason::Local,
         })
     }
 

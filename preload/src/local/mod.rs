@@ -124,7 +124,7 @@ impl Local {
 
     /// Follows a connection that the kernel has just accepted from this host.
     pub fn adopt_accepted(&'static self, file: File) -> Arc<dyn Socket> {
-        totals::left_to_kernel(Reason::Quiet);
+        totals::left_to_kernel(Reason::Local);
         LocalSocket::new(self, Followed::new(self, Arc::new(file), Role::Server))
     }
 

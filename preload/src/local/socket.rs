@@ -248,7 +248,7 @@ impl Socket for LocalSocket {
                 if it.get().role == Role::Unconnected {
                     it.get().role = Role::Client;
                     it.get().with_fd(|fd| Origin::UsedTcp.record(fd));
-                    totals::left_to_kernel(Reason::Quiet);
+                    totals::left_to_kernel(Reason::Local);
                 }
             }
             Stage::OnKernel(it) if peer.is_some() => {
