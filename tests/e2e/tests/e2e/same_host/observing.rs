@@ -34,7 +34,7 @@ fn stat_shows_shared_memory_and_counts_the_move() {
             "{text}"
         );
         assert!(
-            text.contains("moves to shared memory once it is busy"),
+            text.contains("1 left to kernel, 0 handed off, 1 taken over"),
             "{text}"
         );
     }
