@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use warmwire_harness::{PATIENCE, wait_until};
 use warmwire_host::stats::{
-    CaptureReader, Direction, ObserveError, Observer, Publisher, Report, descriptors,
+    CaptureReader, Carrier, Direction, ObserveError, Observer, Publisher, Report, UdpReport,
+    UdpSocket, descriptors,
 };
 
 /// A process has one segment.
@@ -74,6 +75,24 @@ fn a_report_is_never_older_than_the_ring() {
 }
 
 #[test]
+fn udp_comes_with_the_report_and_is_empty_from_an_older_library() {
+    let _turn = take_turn();
+    let mut udp = UdpReport::default();
+    udp.sockets.push(UdpSocket::new(7, Carrier::Lanes));
+    let mut publisher = Publisher::new().unwrap();
+    publisher
+        .publish_with_udp(|| (saying("both"), udp.clone()))
+        .unwrap();
+    let write = |word: u64| segment().write_all_at(&[0; 8], 8 * word).unwrap();
+    // Without a doorbell, the report is the last.
+    write(2);
+    let read = || observe().unwrap().report_with_udp(PATIENCE).unwrap();
+    assert_eq!(read(), (saying("both"), udp));
+    write(5);
+    assert_eq!(read(), (saying("both"), UdpReport::default()));
+}
+
+#[test]
 fn a_damaged_or_foreign_segment_is_named_as_such() {
     let _turn = take_turn();
     for (word, value, expected) in [
@@ -83,6 +102,7 @@ fn a_damaged_or_foreign_segment_is_named_as_such() {
         (3, 0, "decoded"),
         (4, u64::MAX, "impossible length"),
         (4, 1 << 20, "cut short"),
+        (5, u64::MAX, "impossible length"),
     ] {
         let publisher = Publisher::new().unwrap();
         let write = |word: u64, value: u64| {

@@ -17,7 +17,8 @@ pub const NO_DOORBELL: u64 = 0;
 pub const CAPTURE_AT: u64 = 64 << 10;
 /// About 5 ms of frames at 10 Gbit/s.
 pub const CAPTURE_LEN: usize = 8 << 20;
-/// The [`Report`](super::Report), as postcard encodes it.
+/// The [`Report`](super::Report), as postcard encodes it, and then the
+/// [`UdpReport`](super::UdpReport).
 pub const REPORT_AT: u64 = CAPTURE_AT + CAPTURE_LEN as u64;
 /// Enough for a million sockets.
 pub const MAX_REPORT_LEN: u64 = 256 << 20;
@@ -32,19 +33,23 @@ pub struct Header {
     /// Odd while the report is being written.
     pub sequence: u64,
     pub report_len: u64,
+    /// Zero if the library is older than UDP's report.
+    pub udp_len: u64,
 }
 
 impl Header {
     pub fn read(segment: impl AsFd) -> Result<Self> {
-        let mut words = [[0; 8]; 5];
+        let mut words = [[0; 8]; 6];
         read_exact(segment, words.as_flattened_mut(), 0)?;
-        let [magic, version, doorbell, sequence, report_len] = words.map(u64::from_le_bytes);
+        let [magic, version, doorbell, sequence, report_len, udp_len] =
+            words.map(u64::from_le_bytes);
         Ok(Self {
             magic,
             version,
             doorbell,
             sequence,
             report_len,
+            udp_len,
         })
     }
 
@@ -55,6 +60,7 @@ impl Header {
             self.doorbell,
             self.sequence,
             self.report_len,
+            self.udp_len,
         ];
         write_all(segment, words.map(u64::to_le_bytes).as_flattened(), 0)
     }

@@ -12,6 +12,7 @@ mod observer;
 mod publisher;
 mod report;
 mod totals;
+mod udp;
 
 pub use capture::{CaptureReader, CaptureWriter, Direction, Frame};
 pub use histogram::Histogram;
@@ -19,3 +20,4 @@ pub use observer::{ObserveError, Observer, descriptors};
 pub use publisher::Publisher;
 pub use report::{Carrier, Lane, Report, Socket, Step};
 pub use totals::{Cause, Counters, Outcome, Row, Total, Totals};
+pub use udp::{ByPath, Membership, Sources, UdpCounters, UdpReport, UdpSocket};

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{self, Dir, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
+use serde::de::DeserializeOwned;
 
 use super::layout::{self, Header, MAGIC, MAX_REPORT_LEN, NAME, NO_DOORBELL, REPORT_AT, VERSION};
 use super::mapping::Mapping;
-use super::{CaptureReader, Report};
+use super::{CaptureReader, Report, UdpReport};
 
 const POLL_INTERVAL: Duration = Duration::from_micros(500);
 
@@ -134,6 +135,11 @@ impl Observer {
 
     /// Writes to the doorbell, and waits for a report that was begun after that.
     pub fn report(&self, timeout: Duration) -> Result<Report, ObserveError> {
+        Ok(self.report_with_udp(timeout)?.0)
+    }
+
+    /// Like [`report`](Self::report), with the UDP sockets of the same moment.
+    pub fn report_with_udp(&self, timeout: Duration) -> Result<(Report, UdpReport), ObserveError> {
         let Some(doorbell) = &self.doorbell else {
             return self
                 .read(0)?
@@ -188,23 +194,31 @@ impl Observer {
     }
 
     /// `None` if the report is older than `wanted`, or is being replaced.
-    fn read(&self, wanted: u64) -> Result<Option<Report>, ObserveError> {
+    fn read(&self, wanted: u64) -> Result<Option<(Report, UdpReport)>, ObserveError> {
         let header = checked_header(&self.segment)?;
         if header.sequence < wanted || header.sequence % 2 == 1 {
             return Ok(None);
         }
-        if header.report_len > MAX_REPORT_LEN {
+        let len = header.report_len.saturating_add(header.udp_len);
+        if len > MAX_REPORT_LEN {
             return Err(ObserveError::Damaged("its report has an impossible length"));
         }
-        let mut bytes = vec![0; header.report_len as usize];
+        let mut bytes = vec![0; len as usize];
         layout::read_exact(&self.segment, &mut bytes, REPORT_AT)?;
         if Header::read(&self.segment)? != header {
             return Ok(None);
         }
-        match postcard::take_from_bytes(&bytes) {
-            Ok((report, [])) => Ok(Some(report)),
-            _ => Err(ObserveError::Damaged("its report cannot be decoded")),
+        match bytes.split_at(header.report_len as usize) {
+            (report, []) => Ok(Some((decode(report)?, UdpReport::default()))),
+            (report, udp) => Ok(Some((decode(report)?, decode(udp)?))),
         }
+    }
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, ObserveError> {
+    match postcard::take_from_bytes(bytes) {
+        Ok((value, [])) => Ok(value),
+        _ => Err(ObserveError::Damaged("its report cannot be decoded")),
     }
 }
 

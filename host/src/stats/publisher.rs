@@ -12,7 +12,7 @@ use super::layout::{
     self, CAPTURE_AT, CAPTURE_LEN, Header, MAGIC, NAME, NO_DOORBELL, REPORT_AT, VERSION,
 };
 use super::mapping::Mapping;
-use super::{CaptureWriter, Report};
+use super::{CaptureWriter, Report, UdpReport};
 use crate::platform::check_file_size;
 
 /// A segment and its doorbell. A forked child needs its own.
@@ -43,6 +43,7 @@ impl Publisher {
             doorbell,
             sequence: 0,
             report_len: 0,
+            udp_len: 0,
         };
         header.write(&segment)?;
         Ok(Self {
@@ -66,13 +67,25 @@ impl Publisher {
     /// Replaces the report with what `gather` returns. Readers wait from before it is called, so
     /// that none takes an older state for the answer to its ring.
     pub fn publish(&mut self, gather: impl FnOnce() -> Report) -> io::Result<()> {
+        self.publish_with_udp(|| (gather(), UdpReport::default()))
+    }
+
+    /// Like [`publish`](Self::publish), for a process that may have UDP sockets.
+    pub fn publish_with_udp(
+        &mut self,
+        gather: impl FnOnce() -> (Report, UdpReport),
+    ) -> io::Result<()> {
         self.header.sequence |= 1;
         self.header.write(&self.segment)?;
-        let bytes = postcard::to_allocvec(&gather()).map_err(|_| Errno::INVAL)?;
+        let (report, udp) = gather();
+        let bytes = postcard::to_allocvec(&report).map_err(|_| Errno::INVAL)?;
+        let report_len = bytes.len();
+        let bytes = postcard::to_extend(&udp, bytes).map_err(|_| Errno::INVAL)?;
         check_file_size(REPORT_AT + bytes.len() as u64)?;
         layout::write_all(&self.segment, &bytes, REPORT_AT)?;
-        // A reader may see part of a header, so the length is in place before the sequence.
-        self.header.report_len = bytes.len() as u64;
+        // A reader may see part of a header, so the lengths are in place before the sequence.
+        self.header.report_len = report_len as u64;
+        self.header.udp_len = (bytes.len() - report_len) as u64;
         self.header.write(&self.segment)?;
         self.header.sequence += 1;
         Ok(self.header.write(&self.segment)?)

@@ -200,10 +200,13 @@ impl Worker {
             publisher.free_capture_queue();
         }
         if was_asked {
-            let _ = publisher.publish(|| Report {
-                warnings: log::latest_warnings(),
-                sockets: statistics::describe_sockets(process),
-                ..Report::default()
+            let _ = publisher.publish_with_udp(|| {
+                let report = Report {
+                    warnings: log::latest_warnings(),
+                    sockets: statistics::describe_sockets(process),
+                    ..Report::default()
+                };
+                (report, statistics::describe_udp_sockets(process))
             });
         }
     }

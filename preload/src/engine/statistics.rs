@@ -7,15 +7,17 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
-use warmwire_host::stats::{self, CaptureWriter, Carrier, Publisher, Report, Socket, Step};
-use warmwire_ring::descriptor::Descriptor;
+use warmwire_host::stats::{
+    self, CaptureWriter, Carrier, Publisher, Report, Socket, Step, UdpReport,
+};
+use warmwire_ring::descriptor::{self, Descriptor};
 
 use super::{Engine, Open, Process};
 use crate::descriptors::{ENTRIES, Entry, Reason, totals};
 use crate::lane::{Host, Lane, Tap, Topic};
 use crate::sys::sync::{Arc, Mutex};
 use crate::sys::{self, Instant, log};
-use crate::transport::describe_kernel_socket;
+use crate::transport::{self, describe_kernel_socket, describe_kernel_udp_socket};
 
 /// An engine's statistics segment.
 #[derive(Default)]
@@ -65,7 +67,8 @@ impl Statistics {
             }
         }
         segment.follow_capture(engine);
-        if let Err(error) = segment.publisher.publish(|| self.gather(engine)) {
+        let gather = || (self.gather(engine), gather_udp(engine));
+        if let Err(error) = segment.publisher.publish_with_udp(gather) {
             tracing::info!("cannot publish statistics: {error}");
         }
     }
@@ -158,16 +161,47 @@ fn last_report(cause: &dyn Display) -> Report {
     }
 }
 
+fn gather_udp(engine: &Engine) -> UdpReport {
+    let mut report = describe_udp_sockets(engine.process);
+    for lane in engine.all_lanes() {
+        let counters = (engine.process.transports.iter()).find_map(|it| it.udp_counters(lane));
+        report.lanes.extend(counters.map(|it| (lane.index, it)));
+    }
+    report
+}
+
 pub(super) fn describe_sockets(process: &Process) -> Vec<Socket> {
+    describe_each(
+        process,
+        |socket, fd| socket.describe(fd),
+        describe_kernel_socket,
+    )
+}
+
+pub(super) fn describe_udp_sockets(process: &Process) -> UdpReport {
+    let mut report = UdpReport::default();
+    report.sockets = describe_each(
+        process,
+        |socket, fd| socket.describe_udp(fd),
+        describe_kernel_udp_socket,
+    );
+    report.own_descriptors = descriptor::kept();
+    report
+}
+
+/// Both functions give `None` for a socket of another protocol.
+fn describe_each<T>(
+    process: &Process,
+    own: fn(&dyn transport::Socket, RawFd) -> Option<T>,
+    on_kernel: fn(RawFd, Carrier) -> Option<T>,
+) -> Vec<T> {
     let describe = |(fd, entry)| match entry {
-        Entry::Kernel(reason) => {
-            describe_kernel_socket(fd, Carrier::Kernel(reason.to_string().into()))
-        }
+        Entry::Kernel(reason) => on_kernel(fd, Carrier::Kernel(reason.to_string().into())),
         _ => process.table.inspect(fd, |open| match open {
             Open::Epoll(_) => None,
             _ => match open.own_socket() {
-                Some(socket) => socket.describe(fd),
-                None => describe_kernel_socket(fd, Carrier::Ancestor),
+                Some(socket) => own(socket, fd),
+                None => on_kernel(fd, Carrier::Ancestor),
             },
         })?,
     };

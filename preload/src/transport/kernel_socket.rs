@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use rustix::io::{Errno, Result};
 use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{SocketAddrAny, SocketFlags};
-use warmwire_host::stats::{Carrier, Socket};
+use warmwire_host::stats::{Carrier, Socket, UdpSocket};
 
 use crate::descriptors::File;
 use crate::sys::{kernel, thread};
@@ -80,23 +80,52 @@ pub fn describe_kernel_socket(fd: RawFd, carrier: Carrier) -> Option<Socket> {
         ),
     };
     let is_connection = state != TCP_LISTEN && state != TCP_CLOSE;
-    let plain = |name| {
-        SocketAddr::try_from(name)
-            .ok()
-            .filter(|address| address.port() != 0)
-    };
+    let (local, remote) = addresses(fd);
     Some(Socket {
         fd,
         carrier,
         state,
-        local: rustix::net::getsockname(socket).ok().and_then(plain),
-        remote: rustix::net::getpeername(socket)
-            .ok()
-            .flatten()
-            .and_then(plain),
+        local,
+        remote,
         receive_queue,
         send_queue,
         rtt_us: is_connection.then(|| field(RTT)),
         retransmits: is_connection.then(|| field(TOTAL_RETRANS)),
     })
+}
+
+/// Like [`describe_kernel_socket`], for UDP: its addresses, and the kernel's queue and drops.
+pub fn describe_kernel_udp_socket(fd: RawFd, carrier: Carrier) -> Option<UdpSocket> {
+    let protocol = rustix::net::sockopt::socket_protocol(kernel::borrow(fd));
+    if protocol != Ok(Some(rustix::net::ipproto::UDP)) {
+        return None;
+    }
+    let mut memory = [[0; 4]; libc::SK_MEMINFO_DROPS as usize + 1];
+    kernel::get_option(
+        fd,
+        libc::SOL_SOCKET,
+        libc::SO_MEMINFO,
+        memory.as_flattened_mut(),
+    )
+    .ok()?;
+    let field = |index: libc::c_int| u32::from_ne_bytes(memory[index as usize]).into();
+    let mut socket = UdpSocket::new(fd, carrier);
+    (socket.local, socket.remote) = addresses(fd);
+    socket.receive_queue = field(libc::SK_MEMINFO_RMEM_ALLOC);
+    socket.drops = field(libc::SK_MEMINFO_DROPS);
+    Some(socket)
+}
+
+/// Our end and the peer's, each if it has a port.
+fn addresses(fd: RawFd) -> (Option<SocketAddr>, Option<SocketAddr>) {
+    let plain = |name: Option<SocketAddrAny>| {
+        SocketAddr::try_from(name?)
+            .ok()
+            .filter(|address| address.port() != 0)
+    };
+    let socket = kernel::borrow(fd);
+    (
+        plain(rustix::net::getsockname(socket).ok()),
+        plain(rustix::net::getpeername(socket).ok().flatten()),
+    )
 }

@@ -15,7 +15,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
-pub use kernel_socket::{accept_from_kernel, describe_kernel_socket};
+pub use kernel_socket::{accept_from_kernel, describe_kernel_socket, describe_kernel_udp_socket};
 use rustix::net::SocketFlags;
 pub use socket::{
     Accepted, Ancillary, Arrival, Blocked, Delivery, Inheritance, NewSocket, Polled, SetOption,
@@ -90,6 +90,11 @@ pub trait Transport: Any + Sync {
 
     /// Adds its counters to a lane's statistics, and its connect times to `connects`.
     fn report(&self, lane: &Lane, report: &mut stats::Lane, connects: &mut Histogram);
+
+    /// Its counters on a lane, if it carries UDP there.
+    fn udp_counters(&self, _lane: &Lane) -> Option<stats::UdpCounters> {
+        None
+    }
 }
 
 /// What the engine tells its transports.

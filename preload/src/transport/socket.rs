@@ -142,8 +142,13 @@ pub trait Socket: Send + Sync {
 
     fn is_watched_by(&self, set: &EpollSet) -> bool;
 
-    /// The socket as `warmwire stat` shows it.
+    /// The socket as `warmwire stat` shows it, if it is TCP's.
     fn describe(&self, fd: RawFd) -> Option<stats::Socket>;
+
+    /// The same if it is UDP's.
+    fn describe_udp(&self, _fd: RawFd) -> Option<stats::UdpSocket> {
+        None
+    }
 
     /// Whether it has yet to connect or listen, so that its placeholder has every answer.
     fn is_unconnected(&self) -> bool;
