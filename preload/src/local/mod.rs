@@ -130,10 +130,11 @@ impl Local {
 
     /// Keeps a warning until the process talks to another host.
     pub fn withhold(&self, warning: String) {
-        *self.withheld_warning.lock() = Some(warning);
         if !self.policy.is_on() {
-            self.note_remote_peer();
+            return tracing::warn!("{warning}");
         }
+        tracing::info!("{warning}");
+        *self.withheld_warning.lock() = Some(warning);
     }
 
     /// Notes that the process talks to another host.
