@@ -43,7 +43,13 @@ impl DeviceRule {
 
 impl DeviceRule<DatagramRule> {
     /// Like [`DeviceRule::install`], for UDP.
-    pub fn install_datagrams(&self, _device: BorrowedFd<'_>) -> io::Result<u32> {
-        Err(io::ErrorKind::Unsupported.into())
+    pub fn install_datagrams(&self, device: BorrowedFd<'_>) -> io::Result<u32> {
+        #[cfg(feature = "verbs")]
+        return Ok(crate::verbs::create_flow(device, self)?);
+        #[cfg(not(feature = "verbs"))]
+        {
+            let _ = device;
+            Err(io::ErrorKind::Unsupported.into())
+        }
     }
 }

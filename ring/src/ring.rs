@@ -6,8 +6,8 @@ use crate::{Backend, RingFailure, frame};
 
 /// One receive and transmit queue pair.
 ///
-/// Only untagged unicast frames for the interface's own MAC address are delivered, never the
-/// interface's outgoing ones. `receive`, `reserve`, `commit` and `flush` do not allocate, and make
+/// Only untagged frames for the interface's own MAC address or a multicast group are delivered, never
+/// the interface's outgoing ones. `receive`, `reserve`, `commit` and `flush` do not allocate, and make
 /// no system call but the doorbell, unless they meet a device error and recover from it.
 /// Like a wire, a ring may lose a frame; [`Counters`] says why.
 ///

@@ -55,6 +55,9 @@ pub trait Steering: Send {
 pub enum DatagramRule {
     /// Datagrams to one unicast address and port. As for a [`Rule`], fragments never match, nor do
     /// IPv6 packets with extension headers.
+    ///
+    /// A `verbs` device cannot tell those from other datagrams if they hold the ports, as a first
+    /// fragment does. Its ring delivers them, and the caller must pass them on to the kernel.
     Port {
         /// The destination; never a wildcard.
         local: SocketAddr,

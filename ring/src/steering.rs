@@ -1,13 +1,20 @@
 //! What all backends' steering shares: checking rules and counting duplicates.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use crate::{PortRange, PortSlice, Rule, RuleInstaller, SteerError, Steering};
+use crate::{DatagramRule, PortRange, PortSlice, Rule, RuleInstaller, SteerError, Steering};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Transport {
+    Tcp,
+    Udp,
+}
 
 /// A valid rule, in the one shape that backends install.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pattern {
+    pub transport: Transport,
     pub local: IpAddr,
     /// Set for a flow, and then of the same family as `local`.
     pub remote: Option<IpAddr>,
@@ -15,11 +22,21 @@ pub struct Pattern {
     pub remote_port: PortSlice,
 }
 
+impl Pattern {
+    /// Whether it copies a multicast group's datagrams.
+    pub fn is_group(&self) -> bool {
+        self.transport == Transport::Udp && self.local.is_multicast()
+    }
+}
+
+fn check(holds: bool, fault: &'static str) -> Result<(), SteerError> {
+    holds.then_some(()).ok_or(SteerError::Invalid(fault))
+}
+
 impl TryFrom<&Rule> for Pattern {
     type Error = SteerError;
 
     fn try_from(rule: &Rule) -> Result<Self, SteerError> {
-        let check = |holds: bool, fault| holds.then_some(()).ok_or(SteerError::Invalid(fault));
         let pattern = match *rule {
             Rule::Ports {
                 address,
@@ -41,6 +58,7 @@ impl TryFrom<&Rule> for Pattern {
                     mask: local.mask(),
                 };
                 Self {
+                    transport: Transport::Tcp,
                     local: address,
                     remote: None,
                     local_port,
@@ -53,6 +71,7 @@ impl TryFrom<&Rule> for Pattern {
                     "the flow mixes IPv4 and IPv6",
                 )?;
                 Self {
+                    transport: Transport::Tcp,
                     local: local.ip(),
                     remote: Some(remote.ip()),
                     local_port: PortSlice::single(local.port()),
@@ -92,6 +111,54 @@ impl From<&Pattern> for Rule {
     }
 }
 
+impl TryFrom<&DatagramRule> for Pattern {
+    type Error = SteerError;
+
+    fn try_from(rule: &DatagramRule) -> Result<Self, SteerError> {
+        let ports = |address, local| Rule::Ports {
+            address,
+            local,
+            remote: PortSlice::ALL,
+        };
+        let same_for_tcp = match *rule {
+            DatagramRule::Port { local } => ports(local.ip(), PortRange::single(local.port())),
+            DatagramRule::Flow { local, remote } => Rule::Flow { local, remote },
+            DatagramRule::Group { group } => {
+                let (first, len) = (0, 1 << 16);
+                ports(group, PortRange { first, len })
+            }
+        };
+        let pattern = Self {
+            transport: Transport::Udp,
+            ..Self::try_from(&same_for_tcp)?
+        };
+        match rule {
+            DatagramRule::Group { .. } => {
+                check(pattern.is_group(), "the group is no multicast address")?
+            }
+            _ => check(
+                !pattern.is_group() && pattern.local != Ipv4Addr::BROADCAST,
+                "the local address is not unicast",
+            )?,
+        }
+        Ok(pattern)
+    }
+}
+
+impl From<&Pattern> for DatagramRule {
+    fn from(pattern: &Pattern) -> Self {
+        let local = SocketAddr::new(pattern.local, pattern.local_port.value);
+        match pattern.remote {
+            Some(address) => DatagramRule::Flow {
+                local,
+                remote: (address, pattern.remote_port.value).into(),
+            },
+            None if pattern.is_group() => DatagramRule::Group { group: local.ip() },
+            None => DatagramRule::Port { local },
+        }
+    }
+}
+
 /// A backend's rules. It is never given a pattern that it holds, nor asked to drop one it lacks.
 pub trait Table: Send {
     /// All or nothing.
@@ -103,6 +170,9 @@ pub trait Table: Send {
     }
     fn include(&mut self, _flows: &[Pattern]) {}
     fn delegate_to(&mut self, _installer: RuleInstaller) -> bool {
+        false
+    }
+    fn delegate_datagrams_to(&mut self, _installer: RuleInstaller<DatagramRule>) -> bool {
         false
     }
 }
@@ -122,12 +192,8 @@ impl<T: Table + 'static> Counted<T> {
     }
 }
 
-impl<T: Table> Steering for Counted<T> {
-    fn add(&mut self, rules: &[Rule]) -> Result<(), SteerError> {
-        let patterns = rules
-            .iter()
-            .map(Pattern::try_from)
-            .collect::<Result<Vec<_>, _>>()?;
+impl<T: Table> Counted<T> {
+    fn count_up(&mut self, patterns: Vec<Pattern>) -> Result<(), SteerError> {
         let mut new = patterns.clone();
         new.retain(|pattern| !self.uses.contains_key(pattern));
         new.sort_unstable();
@@ -141,9 +207,9 @@ impl<T: Table> Steering for Counted<T> {
         Ok(())
     }
 
-    fn remove(&mut self, rules: &[Rule]) {
+    fn count_down(&mut self, patterns: impl Iterator<Item = Pattern>) {
         let mut unused = Vec::new();
-        for pattern in rules.iter().flat_map(Pattern::try_from) {
+        for pattern in patterns {
             let Some(uses) = self.uses.get_mut(&pattern) else {
                 continue;
             };
@@ -157,6 +223,26 @@ impl<T: Table> Steering for Counted<T> {
             self.table.uninstall(&unused);
         }
     }
+}
+
+impl<T: Table> Steering for Counted<T> {
+    fn add(&mut self, rules: &[Rule]) -> Result<(), SteerError> {
+        let patterns = rules.iter().map(Pattern::try_from);
+        self.count_up(patterns.collect::<Result<_, _>>()?)
+    }
+
+    fn remove(&mut self, rules: &[Rule]) {
+        self.count_down(rules.iter().flat_map(Pattern::try_from));
+    }
+
+    fn add_datagrams(&mut self, rules: &[DatagramRule]) -> Result<(), SteerError> {
+        let patterns = rules.iter().map(Pattern::try_from);
+        self.count_up(patterns.collect::<Result<_, _>>()?)
+    }
+
+    fn remove_datagrams(&mut self, rules: &[DatagramRule]) {
+        self.count_down(rules.iter().flat_map(Pattern::try_from));
+    }
 
     fn exclude(&mut self, flows: &[Rule]) -> bool {
         let patterns = flow_patterns(flows);
@@ -169,6 +255,10 @@ impl<T: Table> Steering for Counted<T> {
 
     fn delegate_to(&mut self, installer: RuleInstaller) -> bool {
         self.table.delegate_to(installer)
+    }
+
+    fn delegate_datagrams_to(&mut self, installer: RuleInstaller<DatagramRule>) -> bool {
+        self.table.delegate_datagrams_to(installer)
     }
 }
 

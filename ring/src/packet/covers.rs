@@ -1,4 +1,4 @@
-//! Which pattern of the socket filter takes each rule's frames.
+//! Which pattern of the socket filter takes each TCP rule's frames.
 //!
 //! A block of ports covers itself, and so does a flow while the filter is short. Further flows share
 //! wider covers, so that most of them come and go with no change to the filter.
@@ -82,7 +82,7 @@ impl Covers {
             },
             ..by_local_port(flow)
         };
-        let spent = self.instructions();
+        let spent = instructions(self.iter());
         let mut wide = [by_local_port(flow), by_server, widest].into_iter();
         match wide.find(|cover| self.users.contains_key(cover)) {
             _ if spent < EXACT_INSTRUCTIONS => *flow,
@@ -92,23 +92,23 @@ impl Covers {
             None => by_server,
         }
     }
-
-    /// Roughly what the covers cost: one instruction each, and the comparisons of their addresses.
-    fn instructions(&self) -> usize {
-        let mut last = None;
-        let cost = |cover: &Pattern| {
-            let addresses = Some((cover.local, cover.remote));
-            match std::mem::replace(&mut last, addresses) == addresses {
-                true => 1,
-                false if cover.local.is_ipv4() => 8,
-                false => 20,
-            }
-        };
-        self.iter().map(cost).sum()
-    }
 }
 
-fn by_local_port(flow: &Pattern) -> Pattern {
+/// Roughly what sorted covers cost: one instruction each, and the comparisons of their addresses.
+pub fn instructions<'a>(covers: impl Iterator<Item = &'a Pattern>) -> usize {
+    let mut last = None;
+    let cost = |cover: &Pattern| {
+        let addresses = Some((cover.local, cover.remote));
+        match std::mem::replace(&mut last, addresses) == addresses {
+            true => 1,
+            false if cover.local.is_ipv4() => 8,
+            false => 20,
+        }
+    };
+    covers.map(cost).sum()
+}
+
+pub fn by_local_port(flow: &Pattern) -> Pattern {
     Pattern {
         remote: None,
         remote_port: PortSlice::ALL,
@@ -117,14 +117,14 @@ fn by_local_port(flow: &Pattern) -> Pattern {
 }
 
 /// Gives the new count.
-fn count_up(counts: &mut BTreeMap<Pattern, usize>, key: Pattern) -> usize {
+pub fn count_up<K: Ord>(counts: &mut BTreeMap<K, usize>, key: K) -> usize {
     let count = counts.entry(key).or_default();
     *count += 1;
     *count
 }
 
 /// Says whether that was the last.
-fn count_down(counts: &mut BTreeMap<Pattern, usize>, key: Pattern) -> bool {
+pub fn count_down<K: Ord>(counts: &mut BTreeMap<K, usize>, key: K) -> bool {
     match counts.get_mut(&key) {
         Some(count @ 2..) => {
             *count -= 1;

@@ -5,11 +5,14 @@
 //! its frames [diverted](Diversion) to it.
 
 mod covers;
+mod datagrams;
 mod diversion;
 mod filter;
+mod instructions;
 mod receive;
 mod sieve;
 mod socket;
+mod splitter;
 mod transmit;
 mod virtio;
 
@@ -28,6 +31,7 @@ use filter::Filter;
 use receive::Receiver;
 use sieve::Sieve;
 use socket::Socket;
+use splitter::Splitter;
 use transmit::Transmitter;
 
 const MIB: usize = 1 << 20;
@@ -69,6 +73,7 @@ pub fn open(
     let ring = PacketRing {
         receive_burst: receive_buffer.min(receiver.capacity() * interface.mtu as usize),
         receiver,
+        splitter: Splitter::new(),
         transmitter,
         socket,
         sieve,
@@ -85,6 +90,7 @@ pub fn open(
 
 struct PacketRing {
     receiver: Receiver,
+    splitter: Splitter,
     transmitter: Transmitter,
     socket: Arc<Socket>,
     sieve: Arc<Sieve>,
@@ -108,12 +114,20 @@ impl Ring for PacketRing {
     }
 
     fn receive(&mut self) -> Option<Received<'_>> {
+        if self.splitter.has_more() {
+            return Some(self.splitter.next(&mut self.counters));
+        }
         if self.sieve.is_needed() && !self.receiver.sift(&self.sieve, &self.socket) {
             return None;
         }
         let bytes = self.receiver.next(&self.socket, &mut self.counters)?;
         if self.inlet.is_some() {
             diversion::restore_type(&mut bytes[virtio::HEADER..]);
+        }
+        if let Some(size) = virtio::datagram_size(bytes)
+            && self.splitter.load(&bytes[virtio::HEADER..], size)
+        {
+            return Some(self.splitter.next(&mut self.counters));
         }
         Some(receive::deliver(bytes, &mut self.counters))
     }
@@ -127,7 +141,15 @@ impl Ring for PacketRing {
 
     fn commit(&mut self, frame: Outgoing) {
         self.counters.count_sent(frame.len);
-        self.transmitter.commit(frame);
+        self.transmitter.commit(frame, frame::TCP_CHECKSUM_OFFSET);
+    }
+
+    fn commit_datagram(&mut self, len: usize, udp_offset: usize) {
+        self.counters.count_sent(len);
+        (self.transmitter).commit(
+            Outgoing::datagram(len, udp_offset),
+            frame::UDP_CHECKSUM_OFFSET,
+        );
     }
 
     fn commit_gathered(&mut self, frame: Outgoing, payload: &[&[u8]]) {

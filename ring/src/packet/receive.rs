@@ -24,7 +24,7 @@ const SLOT: usize = 1600;
 const BLOCK: usize = 64 << 10;
 const SLOTS_PER_BLOCK: usize = BLOCK / SLOT;
 /// An IP packet of 64 KiB and all that precedes it.
-const LONG_FRAME: usize = 68 << 10;
+pub const LONG_FRAME: usize = 68 << 10;
 
 pub struct Receiver {
     ring: Mapping,

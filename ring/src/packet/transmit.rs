@@ -93,14 +93,14 @@ impl Transmitter {
     }
 
     #[inline]
-    pub fn commit(&mut self, layout: Outgoing) {
+    pub fn commit(&mut self, layout: Outgoing, checksum_offset: usize) {
         // SAFETY: as in `reserve`.
         let message = unsafe {
             self.buffer
                 .bytes_mut(self.used, virtio::HEADER + layout.len)
         };
         let (header, frame) = message.split_at_mut(virtio::HEADER);
-        header.copy_from_slice(&virtio::header(frame, layout));
+        header.copy_from_slice(&virtio::header(frame, layout, checksum_offset));
         self.parts[self.committed] = libc::iovec {
             iov_base: message.as_mut_ptr().cast(),
             iov_len: message.len(),
@@ -118,7 +118,7 @@ impl Transmitter {
         counters: &mut Counters,
     ) {
         let (start, index) = (self.used, self.committed);
-        self.commit(layout);
+        self.commit(layout, frame::TCP_CHECKSUM_OFFSET);
         if layout.len >= WORTH_GATHERING && payload.len() < MOST_PARTS {
             let mut parts = [self.parts[index]; MOST_PARTS];
             parts[0].iov_len = virtio::HEADER + layout.header_len;

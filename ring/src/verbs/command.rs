@@ -23,18 +23,23 @@ pub fn are_taken(device: BorrowedFd<'_>) -> bool {
 }
 
 /// Gives the kernel's handle for the rule.
-pub fn create_flow(device: BorrowedFd<'_>, rule: &DeviceRule) -> Result<u32> {
+pub fn create_flow<R>(device: BorrowedFd<'_>, rule: &DeviceRule<R>) -> Result<u32>
+where
+    Pattern: for<'a> TryFrom<&'a R>,
+{
     /// The specs follow the command with no gap.
     #[repr(C)]
     struct Request(CreateFlowCommand, [u8; Specs::LONGEST]);
 
     let pattern = Pattern::try_from(&rule.rule).or(Err(Errno::INVAL))?;
-    let specs = Specs::new(rule.mac, &pattern).for_the_kernel();
+    let specs = Specs::new(rule.mac, &pattern);
+    let (num_of_specs, specs) = (specs.count(), specs.for_the_kernel());
     let command = CreateFlowCommand {
         qp_handle: rule.pair,
         size: specs.len() as u16,
         priority: super::flow::priority(&pattern),
-        num_of_specs: Specs::COUNT,
+        flags: super::flow::flags(&pattern),
+        num_of_specs,
         port: rule.port,
         ..CreateFlowCommand::default()
     };

@@ -7,14 +7,15 @@ use rustix::io::Result;
 use super::abi::{self, EthFilter, FlowAttr, FlowSpec, Ipv4Filter, Ipv6Filter, PortFilter};
 use super::handle::Handle;
 use super::queues::Queues;
-use crate::steering::Pattern;
+use crate::steering::{Pattern, Transport};
 use crate::{PortSlice, frame};
 
 /// What a rule matches in each header.
 pub struct Specs {
     ethernet: FlowSpec<EthFilter>,
     ip: IpSpec,
-    tcp: FlowSpec<PortFilter>,
+    /// A group has none, so that its rule takes every fragment.
+    ports: Option<FlowSpec<PortFilter>>,
 }
 
 enum IpSpec {
@@ -23,12 +24,16 @@ enum IpSpec {
 }
 
 impl Specs {
-    pub const COUNT: u8 = 3;
     /// The most bytes that [`for_the_kernel`](Self::for_the_kernel) gives.
     pub const LONGEST: usize = 144;
 
-    /// For the frames to `mac` that match `pattern`.
+    /// For the frames to `mac` that match `pattern`. A group has its own MAC address.
     pub fn new(mac: [u8; 6], pattern: &Pattern) -> Self {
+        let mac = if pattern.is_group() {
+            group_mac(pattern.local)
+        } else {
+            mac
+        };
         let source_mask = if pattern.remote.is_some() { 0xff } else { 0 };
         let (ether_type, ip) = match pattern.local {
             IpAddr::V4(local) => {
@@ -79,12 +84,21 @@ impl Specs {
                 ethernet([0xff; 6], u16::MAX),
             ),
             ip,
-            tcp: spec(
-                abi::FLOW_SPEC_TCP,
-                ports(local.value, remote.value),
-                ports(local.mask, remote.mask),
-            ),
+            ports: (!pattern.is_group()).then(|| {
+                spec(
+                    match pattern.transport {
+                        Transport::Tcp => abi::FLOW_SPEC_TCP,
+                        Transport::Udp => abi::FLOW_SPEC_UDP,
+                    },
+                    ports(local.value, remote.value),
+                    ports(local.mask, remote.mask),
+                )
+            }),
         }
+    }
+
+    pub fn count(&self) -> u8 {
+        2 + u8::from(self.ports.is_some())
     }
 
     /// As libibverbs passes them on: each with an eight-byte header, then its value and its mask.
@@ -109,8 +123,9 @@ impl Specs {
                 [&it.src_ip[..], &it.dst_ip, &it.flow_label].concat()
             }),
         };
-        let tcp = encode(&self.tcp, |it| [it.dst_port, it.src_port].concat());
-        [ethernet, ip, tcp].concat()
+        let ports = (self.ports.as_ref())
+            .map(|ports| encode(ports, |it| [it.dst_port, it.src_port].concat()));
+        [ethernet, ip, ports.unwrap_or_default()].concat()
     }
 }
 
@@ -123,41 +138,67 @@ pub unsafe fn attach(
     mac: [u8; 6],
     pattern: &Pattern,
 ) -> Result<Handle<abi::Flow>> {
-    let Specs { ethernet, ip, tcp } = Specs::new(mac, pattern);
-    match ip {
-        IpSpec::V4(ip) => create(queues, priority(pattern), ethernet, ip, tcp),
-        IpSpec::V6(ip) => create(queues, priority(pattern), ethernet, ip, tcp),
+    let specs = Specs::new(mac, pattern);
+    let attributes = FlowAttr {
+        priority: priority(pattern),
+        num_of_specs: specs.count(),
+        port: queues.domain.port,
+        flags: flags(pattern),
+        ..FlowAttr::default()
+    };
+    let Specs {
+        ethernet,
+        ip,
+        ports,
+    } = specs;
+    match (ip, ports) {
+        (IpSpec::V4(ip), Some(ports)) => create(queues, attributes, ethernet, ip, ports),
+        (IpSpec::V6(ip), Some(ports)) => create(queues, attributes, ethernet, ip, ports),
+        (IpSpec::V4(ip), None) => create(queues, attributes, ethernet, ip, ()),
+        (IpSpec::V6(ip), None) => create(queues, attributes, ethernet, ip, ()),
     }
 }
 
-fn create<Ip>(
+fn create<Ip, Ports>(
     queues: &Queues,
-    priority: u16,
+    mut attributes: FlowAttr,
     ethernet: FlowSpec<EthFilter>,
     ip: FlowSpec<Ip>,
-    tcp: FlowSpec<PortFilter>,
+    ports: Ports,
 ) -> Result<Handle<abi::Flow>> {
     #[repr(C)]
-    struct Rule<Ip>(
-        FlowAttr,
-        FlowSpec<EthFilter>,
-        FlowSpec<Ip>,
-        FlowSpec<PortFilter>,
-    );
+    struct Rule<Ip, Ports>(FlowAttr, FlowSpec<EthFilter>, FlowSpec<Ip>, Ports);
 
-    let attributes = FlowAttr {
-        size: size_of::<Rule<Ip>>() as u16,
-        priority,
-        num_of_specs: Specs::COUNT,
-        port: queues.domain.port,
-        ..FlowAttr::default()
-    };
-    let mut rule = Rule(attributes, ethernet, ip, tcp);
+    attributes.size = size_of::<Rule<Ip, Ports>>() as u16;
+    let mut rule = Rule(attributes, ethernet, ip, ports);
     let device = &queues.domain.device;
     // SAFETY: the specs follow the attributes with no gap; the caller of `attach` promises the rest.
     unsafe {
         let flow = (device.operations.create_flow)(queues.pair.get(), (&raw mut rule).cast());
         Handle::new(flow, device.operations.destroy_flow, &device.owner)
+    }
+}
+
+/// A group's frames travel on to the kernel. Equal rules of other processes share one entry of the
+/// device, and each gets a copy; of rules that only overlap, one would win.
+pub fn flags(pattern: &Pattern) -> u32 {
+    match pattern.is_group() {
+        true => abi::FLOW_ATTR_FLAGS_DONT_TRAP,
+        false => 0,
+    }
+}
+
+/// RFC 1112 section 6.4, and RFC 2464 section 7.
+fn group_mac(group: IpAddr) -> [u8; 6] {
+    match group {
+        IpAddr::V4(group) => {
+            let [_, a, b, c] = group.octets();
+            [0x01, 0x00, 0x5e, a & 0x7f, b, c]
+        }
+        IpAddr::V6(group) => {
+            let [.., a, b, c, d] = group.octets();
+            [0x33, 0x33, a, b, c, d]
+        }
     }
 }
 
@@ -175,6 +216,7 @@ pub fn idle_patterns(port: u16) -> [Pattern; 3] {
     let (nowhere, one) = (IpAddr::V4(Ipv4Addr::UNSPECIFIED), PortSlice::single(port));
     let kinds = [(Some(nowhere), one), (None, one), (None, PortSlice::ALL)];
     kinds.map(|(remote, remote_port)| Pattern {
+        transport: Transport::Tcp,
         local: nowhere,
         remote,
         local_port: one,

@@ -73,7 +73,7 @@ fn open_ring(
     let queues = Arc::new(queues);
     let rules = Rules::new(Arc::clone(&queues), interface);
     let mut ring = VerbsRing {
-        receiver: Receiver::new(&queues.domain),
+        receiver: Receiver::new(&queues.domain, interface.mac),
         transmitter: Transmitter::new(&queues),
         owner: queues.domain.device.owner.clone(),
         rules: rules.clone(),
@@ -238,6 +238,11 @@ impl Ring for VerbsRing {
     fn commit(&mut self, frame: Outgoing) {
         self.counters.count_sent(frame.len);
         self.transmitter.commit(frame, &mut self.counters);
+    }
+
+    fn commit_datagram(&mut self, len: usize, udp_offset: usize) {
+        // The device finds the checksum by itself.
+        self.commit(Outgoing::datagram(len, udp_offset));
     }
 
     fn flush(&mut self) {

@@ -5,8 +5,8 @@
 //! among them, only to the synthetic interface. So a `packet` ring listens there as well.
 
 use crate::{
-    Capabilities, Counters, Interface, Opened, Outgoing, Received, Ring, RingDescriptors,
-    RingFailure, Rule, RuleInstaller, SteerError, Steering, sysfs,
+    Capabilities, Counters, DatagramRule, Interface, Opened, Outgoing, Received, Ring,
+    RingDescriptors, RingFailure, Rule, RuleInstaller, SteerError, Steering, sysfs,
 };
 
 /// The virtual function below `interface`, if that is a `netvsc` with one.
@@ -66,6 +66,10 @@ impl Ring for Both<Box<dyn Ring>> {
         self.direct.commit(frame);
     }
 
+    fn commit_datagram(&mut self, len: usize, udp_offset: usize) {
+        self.direct.commit_datagram(len, udp_offset);
+    }
+
     fn flush(&mut self) {
         self.direct.flush();
     }
@@ -117,4 +121,26 @@ impl Steering for Both<Box<dyn Steering>> {
     fn delegate_to(&mut self, installer: RuleInstaller) -> bool {
         self.direct.delegate_to(installer)
     }
+
+    fn add_datagrams(&mut self, rules: &[DatagramRule]) -> Result<(), SteerError> {
+        self.synthetic.add_datagrams(rules)?;
+        (self.direct.add_datagrams(&unicast(rules)))
+            .inspect_err(|_| self.synthetic.remove_datagrams(rules))
+    }
+
+    fn remove_datagrams(&mut self, rules: &[DatagramRule]) {
+        self.direct.remove_datagrams(&unicast(rules));
+        self.synthetic.remove_datagrams(rules);
+    }
+
+    fn delegate_datagrams_to(&mut self, installer: RuleInstaller<DatagramRule>) -> bool {
+        self.direct.delegate_datagrams_to(installer)
+    }
+}
+
+/// What the virtual function leaves to the kernel shows on the synthetic interface, so a group with a
+/// rule on both would arrive twice.
+fn unicast(rules: &[DatagramRule]) -> Vec<DatagramRule> {
+    let is_unicast = |rule: &DatagramRule| !matches!(rule, DatagramRule::Group { .. });
+    rules.iter().copied().filter(is_unicast).collect()
 }

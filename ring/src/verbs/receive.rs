@@ -20,6 +20,8 @@ pub struct Receiver {
     /// The first of those.
     oldest: usize,
     slot: usize,
+    /// The interface's own.
+    mac: [u8; 6],
     /// One for each slot, chained in groups, and never changed. The id is the slot's address.
     requests: Vec<abi::RecvWr>,
     _parts: Vec<abi::Sge>,
@@ -29,7 +31,7 @@ pub struct Receiver {
 unsafe impl Send for Receiver {}
 
 impl Receiver {
-    pub fn new(domain: &Domain) -> Self {
+    pub fn new(domain: &Domain, mac: [u8; 6]) -> Self {
         let plan = &domain.plan;
         let mut parts: Vec<_> = (0..plan.slots)
             .map(|index| abi::Sge {
@@ -65,6 +67,7 @@ impl Receiver {
             spent: 0,
             oldest: 0,
             slot: plan.slot,
+            mac,
             requests,
             _parts: parts,
         }
@@ -123,8 +126,7 @@ impl Receiver {
             let len = self.slot.min(completion.byte_len as usize);
             // SAFETY: the id is the address of a slot, which is ours until it is posted again.
             let frame = unsafe { slice::from_raw_parts(completion.wr_id as *const u8, len) };
-            // No rule can keep out a VLAN tag, a first fragment or an extension header.
-            if frame::is_plain_tcp(frame) {
+            if self.is_wanted(frame) {
                 frame::prefetch(frame);
                 counters.count_received(len);
                 let checksum_verified = completion.wc_flags & abi::WC_IP_CSUM_OK != 0;
@@ -133,8 +135,20 @@ impl Receiver {
                     checksum_verified,
                 }));
             }
-            counters.receive_drops += 1;
+            // Multicast is only a copy, and its rule takes any protocol.
+            counters.receive_drops += u64::from(!is_multicast(frame));
         }
+    }
+
+    #[inline]
+    fn is_wanted(&self, frame: &[u8]) -> bool {
+        if is_multicast(frame) {
+            // A card gives the multicast that this interface sends to its other queue pairs too.
+            return frame::is_udp(frame) && frame.get(6..12) != Some(&self.mac);
+        }
+        // No rule can keep out a VLAN tag, a first fragment or an extension header. UDP with one of
+        // the last two is delivered, since nothing would send it again.
+        frame::is_plain_tcp(frame) || frame::is_udp(frame)
     }
 
     #[inline(never)]
@@ -145,4 +159,9 @@ impl Receiver {
         // SAFETY: the whole group has been read, and its last frame is no longer borrowed.
         unsafe { queues.post_receives(group) }
     }
+}
+
+#[inline]
+fn is_multicast(frame: &[u8]) -> bool {
+    frame.first().is_some_and(|byte| byte & 1 != 0)
 }

@@ -11,8 +11,8 @@ use super::handle::Handle;
 use super::queues::Queues;
 use super::{abi, command, flow};
 use crate::error::ANOTHER_BACKEND;
-use crate::steering::{Pattern, Table};
-use crate::{Backend, DeviceRule, Interface, PortSlice, RuleInstaller, SteerError};
+use crate::steering::{Pattern, Table, Transport};
+use crate::{Backend, DatagramRule, DeviceRule, Interface, PortSlice, RuleInstaller, SteerError};
 
 /// A pattern may become two to this power of rules, which take about a second to install.
 const MOST_EXPANDED_BITS: u32 = 12;
@@ -40,6 +40,7 @@ struct Target {
     interface: u32,
     mac: [u8; 6],
     installer: Option<RuleInstaller>,
+    datagram_installer: Option<RuleInstaller<DatagramRule>>,
 }
 
 /// One rule in the device.
@@ -71,15 +72,22 @@ impl Target {
 
     /// `None` if there is no installer, or it could not put the question to the device.
     fn delegate(&self, pattern: &Pattern) -> Option<Result<u32, Errno>> {
+        match pattern.transport {
+            Transport::Tcp => self.ask(self.installer.as_ref()?, pattern.into()),
+            Transport::Udp => self.ask(self.datagram_installer.as_ref()?, pattern.into()),
+        }
+    }
+
+    fn ask<R>(&self, installer: &RuleInstaller<R>, rule: R) -> Option<Result<u32, Errno>> {
         let domain = &self.queues.domain;
         let rule = DeviceRule {
             interface: self.interface,
-            rule: pattern.into(),
+            rule,
             mac: self.mac,
             port: domain.port,
             pair: self.queues.handle(),
         };
-        let error = match self.installer.as_ref()?(domain.device.commands(), &rule) {
+        let error = match installer(domain.device.commands(), &rule) {
             Ok(handle) => return Some(Ok(handle)),
             Err(error) => error,
         };
@@ -115,6 +123,7 @@ impl Rules {
                 interface: interface.index,
                 mac: interface.mac,
                 installer: None,
+                datagram_installer: None,
             },
         };
         flows.hold_tables();
@@ -161,6 +170,14 @@ impl Table for Rules {
         self.lock().is_ok_and(|mut flows| {
             let is_of_use = command::are_taken(flows.target.queues.domain.device.commands());
             flows.target.installer = is_of_use.then_some(installer);
+            is_of_use
+        })
+    }
+
+    fn delegate_datagrams_to(&mut self, installer: RuleInstaller<DatagramRule>) -> bool {
+        self.lock().is_ok_and(|mut flows| {
+            let is_of_use = command::are_taken(flows.target.queues.domain.device.commands());
+            flows.target.datagram_installer = is_of_use.then_some(installer);
             is_of_use
         })
     }

@@ -37,13 +37,16 @@ use transmit::Transmitter;
 
 pub fn open(interface: &Interface, size: RingSize) -> Result<Opened, Obstacle> {
     let index = interface.index;
-    let (program, rules, board) = Program::load(interface, survey::check(interface)?.most_queues)?;
+    let (program, mut rules, board) =
+        Program::load(interface, survey::check(interface)?.most_queues)?;
     let (link, hook) = match program.attach(index, Hook::Native) {
         Ok(link) => (link, Hook::Native),
         Err(_) => (program.attach(index, Hook::Generic)?, Hook::Generic),
     };
     // Only now, since virtio-net adds queues for a program.
     let driver = Driver::of(index).context("cannot query the driver")?;
+    // A native program makes a veth's peer cut its frames up, and a generic one turns GRO off.
+    rules.sees_merged_datagrams = hook == Hook::Generic && driver.is_virtual;
     let claim = |mode| setup::claim(index, Plan::new(interface.mtu, &driver, size, mode)?);
     let Claim {
         queues,
@@ -150,6 +153,10 @@ impl Ring for XdpRing {
     fn commit(&mut self, frame: Outgoing) {
         self.counters.count_sent(frame.len);
         self.transmitter.commit(frame.len, &mut self.counters);
+    }
+
+    fn commit_datagram(&mut self, len: usize, udp_offset: usize) {
+        self.commit(Outgoing::datagram(len, udp_offset));
     }
 
     fn flush(&mut self) {

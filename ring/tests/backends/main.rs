@@ -36,9 +36,11 @@ macro_rules! on_each_backend {
 }
 
 mod conformance;
+mod datagram;
 mod kernel_peer;
 #[cfg(feature = "verbs")]
 mod mlx5;
+mod multicast;
 #[cfg(feature = "verbs")]
 mod netvsc;
 mod packet;
@@ -46,6 +48,7 @@ mod rig;
 mod segment;
 mod software_device;
 mod steering;
+mod udp;
 #[cfg(feature = "verbs")]
 mod verbs;
 mod wire;

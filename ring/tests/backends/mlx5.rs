@@ -8,12 +8,16 @@ use rustix::thread::CapabilitySet;
 use warmwire_harness::connectx::{self, CARDS};
 use warmwire_harness::{PATIENCE, on_each_connectx, time_limit};
 use warmwire_ring::Backend::Verbs;
+use warmwire_ring::DatagramRule::{self, Flow, Group, Port};
 use warmwire_ring::{DeviceRule, PortRange, PortSlice, Rule};
 
+use crate::datagram::next_payload;
+use crate::multicast::{group, member, to_group};
 use crate::packet::drop_capabilities;
 use crate::rig::{Family, Lane, Link, PORT, config, ports};
 use crate::segment::{ACK, FIN, PSH, Segment, noise};
 use crate::steering::probe;
+use crate::udp::to_port;
 use crate::wire::Wire;
 
 on_each_connectx!(
@@ -21,6 +25,7 @@ on_each_connectx!(
     a_long_frame_is_whole_behind_an_inline_one,
     no_rule_makes_or_destroys_a_flow_table_once_the_ring_is_open,
     rules_that_another_thread_installs_come_and_go_like_the_rings_own,
+    another_thread_can_install_rules_for_udp_too,
     a_ring_without_privilege_shrinks_to_the_limit_on_locked_memory,
 );
 
@@ -183,6 +188,55 @@ fn rules_that_another_thread_installs_come_and_go_like_the_rings_own() {
     let log = connectx::log();
     let last = log.lines().rfind(|line| line.starts_with("destroy_qp"));
     assert!(last.unwrap().ends_with("errno=0"), "a rule was left: {log}");
+}
+
+fn another_thread_can_install_rules_for_udp_too() {
+    let link = Link::new();
+    let (wire, mut lane) = (Wire::new(&link.far), link.open(Verbs));
+    let (mut rules, mut datagrams) = (Vec::new(), Vec::new());
+    for family in Family::BOTH {
+        let (remote, group) = (family.far(5000), group(family, 1));
+        rules.extend([
+            Port {
+                local: family.near(53),
+            },
+            Flow {
+                local: family.near(54),
+                remote,
+            },
+            Group { group },
+        ]);
+        datagrams.extend([
+            to_port(family, 53),
+            to_port(family, 54),
+            to_group(group, 53),
+        ]);
+    }
+    let own = member(&link, datagrams[2].destination);
+    let (ask, asked) = mpsc::channel::<(OwnedFd, DeviceRule<DatagramRule>)>();
+    let (answer, answered) = mpsc::channel();
+    std::thread::spawn(move || {
+        for (device, rule) in asked {
+            answer.send(rule.install_datagrams(device.as_fd())).unwrap();
+        }
+    });
+    drop_capabilities(CapabilitySet::NET_RAW);
+    let error = lane.steering.add_datagrams(&rules).unwrap_err();
+    assert!(error.to_string().ends_with("CAP_NET_RAW"), "{error}");
+
+    assert!(
+        lane.steering
+            .delegate_datagrams_to(Box::new(move |device, rule| {
+                ask.send((device.try_clone_to_owned()?, *rule)).unwrap();
+                answered.recv().unwrap()
+            }))
+    );
+    lane.steering.add_datagrams(&rules).unwrap();
+    lane.probe(&wire, datagrams.iter().map(|it| (it.clone(), true)));
+    assert_eq!(next_payload(&own), b"tick");
+    probe(&mut lane, &wire, [(Family::V4.inbound(53, b""), false)]);
+    lane.steering.remove_datagrams(&rules);
+    lane.probe(&wire, datagrams.iter().map(|it| (it.clone(), false)));
 }
 
 fn a_ring_without_privilege_shrinks_to_the_limit_on_locked_memory() {

@@ -6,9 +6,13 @@
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 use warmwire_harness::{Host, PATIENCE, connectx, run, time_limit, wait_until};
 use warmwire_ring::Backend::Verbs;
+use warmwire_ring::DatagramRule::{Group, Port};
 
+use crate::datagram::Datagram;
+use crate::multicast::{group, to_group};
 use crate::rig::Family::V4;
 use crate::rig::{Lane, Link, PORT, config};
+use crate::udp::to_port;
 use crate::wire::Wire;
 
 #[test]
@@ -49,6 +53,26 @@ fn the_members_device_is_used_and_the_synthetic_path_is_heard() {
         }
         lane.expect_nothing_more(&direct);
         assert_eq!(lane.ring.counters().received_frames, 201);
+
+        let datagrams = [to_port(V4, 53), to_group(group(V4, 1), 53)];
+        let rules = [
+            Port { local: V4.near(53) },
+            Group {
+                group: group(V4, 1),
+            },
+        ];
+        lane.steering.add_datagrams(&rules).unwrap();
+        for wire in [&synthetic, &direct] {
+            lane.probe(wire, datagrams.clone().map(|datagram| (datagram, true)));
+        }
+        let answer = Datagram::new(V4.near(53), V4.far(5000), b"answer");
+        lane.send_datagram(&answer);
+        assert_eq!(
+            direct.receive_as(
+                |frame| Datagram::parse(frame, false).filter(|it| it.source.port() == 53)
+            ),
+            answer
+        );
 
         // Azure takes the virtual function away to service the host.
         link.near.sh("ip link delete vf0");

@@ -4,12 +4,15 @@ use rustix::net::{AddressFamily, SocketType, socket, sockopt};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use warmwire_harness::wait_until;
 use warmwire_ring::Backend::Packet;
+use warmwire_ring::DatagramRule::{Group, Port};
 use warmwire_ring::{Interface, RingConfig, Rule, SteerError, open};
 
+use crate::multicast::{thousand_groups, to_group};
 use crate::rig::Family::{self, V4};
 use crate::rig::{Lane, Link, PORT, config};
 use crate::segment::{Segment, noise};
 use crate::steering::{probe, stranger};
+use crate::udp::to_port;
 
 /// Affects only the calling thread.
 pub fn drop_capabilities(dropped: CapabilitySet) {
@@ -191,6 +194,79 @@ fn a_full_filter_refuses_more_and_keeps_what_it_has() {
         &wire,
         (1000..1900).map(|port| (V4.inbound(port, b""), port % 2 == 0)),
     );
+}
+
+#[test]
+fn udp_gives_up_its_room_in_the_filter_to_tcp() {
+    // With these, the filter has room for only about a hundred more instructions.
+    let tcp: Vec<_> = (10_000..13_810).map(|port| V4.port(port)).collect();
+    let link = Link::new();
+    let (wire, mut lane) = (link.wire(), link.open(Packet));
+    let groups = thousand_groups();
+    let ports = (0..1000).map(|n| Port {
+        local: V4.near(2 * n),
+    });
+    let rules = ports.chain(groups.iter().map(|&group| Group { group }));
+    lane.steering
+        .add_datagrams(&rules.collect::<Vec<_>>())
+        .unwrap();
+    lane.steering.add(&tcp).unwrap();
+    probe(
+        &mut lane,
+        &wire,
+        [13_809, 13_810].map(|port| (V4.inbound(port, b""), port < 13_810)),
+    );
+    lane.probe(
+        &wire,
+        (0..1990)
+            .step_by(37)
+            .map(|port| (to_port(V4, port + 2), port % 2 == 0)),
+    );
+    lane.probe(
+        &wire,
+        groups
+            .iter()
+            .step_by(37)
+            .map(|&group| (to_group(group, 53), true)),
+    );
+}
+
+#[test]
+fn a_groups_datagram_may_come_to_this_stations_own_address_or_behind_options() {
+    let link = Link::new();
+    let (wire, mut lane) = (link.wire(), link.open(Packet));
+    let group = thousand_groups()[1];
+    lane.steering.add_datagrams(&[Group { group }]).unwrap();
+    let good = to_group(group, 53).inbound();
+    let to_station = |last: u8| [&[2, 0, 0, 0, 0, last], &good[6..]].concat();
+    let behind_options = |protocol: u8| {
+        let mut frame = [&good[..54], &[protocol, 0, 1, 4, 0, 0, 0, 0], &good[54..]].concat();
+        (frame[19], frame[20]) = (frame[19] + 8, 0);
+        frame
+    };
+    for (unwanted, wanted) in [
+        (to_station(3), to_station(2)),
+        (behind_options(58), behind_options(17)),
+    ] {
+        wire.send_frame(&unwanted);
+        wire.send_frame(&wanted);
+        assert_eq!(lane.receive_frame().0, wanted);
+    }
+}
+
+#[test]
+fn a_datagram_whose_tag_holds_only_a_priority_is_taken() {
+    let link = Link::new();
+    let (wire, mut lane) = (link.wire(), link.open(Packet));
+    let (local, group) = (V4.near(53), thousand_groups()[0]);
+    lane.steering
+        .add_datagrams(&[Port { local }, Group { group }])
+        .unwrap();
+    for datagram in [to_port(V4, 53), to_group(group, 53)] {
+        let frame = datagram.inbound();
+        wire.send_frame(&[&frame[..12], &[0x81, 0, 0xa0, 0], &frame[12..]].concat());
+        assert_eq!(lane.receive_datagram(), datagram);
+    }
 }
 
 fn flow_of(segment: &Segment) -> Rule {

@@ -202,14 +202,28 @@ impl Lane {
 
     /// Sleeps by the ring's protocol, so a lost wake-up shows as `None`.
     pub fn receive_within(&mut self, limit: Duration) -> Option<Segment> {
+        self.wait_for(Self::try_receive, limit)
+    }
+
+    /// Any frame, and whether its checksum is called verified.
+    #[track_caller]
+    pub fn receive_frame(&mut self) -> (Vec<u8>, bool) {
+        let look = |lane: &mut Self| {
+            let received = lane.ring.receive()?;
+            Some((received.frame.to_vec(), received.checksum_verified))
+        };
+        self.wait_for(look, PATIENCE).expect("a frame arrives")
+    }
+
+    fn wait_for<T>(&mut self, look: fn(&mut Self) -> Option<T>, limit: Duration) -> Option<T> {
         let deadline = Instant::now() + limit;
         loop {
-            let segment = self.try_receive().or_else(|| {
+            let found = look(self).or_else(|| {
                 self.ring.arm();
-                self.try_receive()
+                look(self)
             });
-            if segment.is_some() {
-                return segment;
+            if found.is_some() {
+                return found;
             }
             if !self.fires_within(deadline.saturating_duration_since(Instant::now())) {
                 return None;
@@ -256,7 +270,7 @@ impl Lane {
         (frame, layout)
     }
 
-    fn write(&mut self, bytes: &[u8]) {
+    pub fn write(&mut self, bytes: &[u8]) {
         wait_until("the ring has room", || {
             self.ring
                 .reserve()

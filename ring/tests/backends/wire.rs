@@ -48,14 +48,19 @@ impl Wire {
 
     /// The next TCP segment from the near end, whose checksums must be right.
     pub fn receive(&self) -> Segment {
+        self.receive_as(|frame| Segment::parse(frame, false))
+    }
+
+    /// The next frame from the near end that `parse` takes.
+    pub fn receive_as<T>(&self, parse: impl Fn(&[u8]) -> Option<T>) -> T {
         let mut buffer = vec![0; 1 << 16];
         loop {
             let (len, _) =
                 net::recv(&self.0, &mut buffer[..], RecvFlags::empty()).expect("a frame");
             if buffer[6..12] == NEAR_MAC
-                && let Some(segment) = Segment::parse(&buffer[..len], false)
+                && let Some(parsed) = parse(&buffer[..len])
             {
-                return segment;
+                return parsed;
             }
         }
     }

@@ -294,6 +294,10 @@ fn a_driver_without_xdp_gets_the_generic_hook_and_long_frames() {
         });
     }
     assert!(transfer(&link, Xdp) > 4096);
+    // Such a frame may hold several datagrams, with nothing to say so.
+    let rule = warmwire_ring::DatagramRule::Port { local: V4.near(53) };
+    let error = link.open(Xdp).steering.add_datagrams(&[rule]).unwrap_err();
+    assert!(error.to_string().contains("merged datagrams"), "{error}");
 }
 
 fn deferred_interrupts_turn_on_busy_polling() {

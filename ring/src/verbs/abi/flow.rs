@@ -4,6 +4,8 @@ pub const FLOW_SPEC_ETH: u32 = 0x20;
 pub const FLOW_SPEC_IPV4: u32 = 0x30;
 pub const FLOW_SPEC_IPV6: u32 = 0x31;
 pub const FLOW_SPEC_TCP: u32 = 0x40;
+pub const FLOW_SPEC_UDP: u32 = 0x41;
+pub const FLOW_ATTR_FLAGS_DONT_TRAP: u32 = 1 << 1;
 
 #[repr(C)]
 pub struct Flow([u8; 0]);

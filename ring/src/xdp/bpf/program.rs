@@ -14,7 +14,7 @@ use super::assembler::Operation::{Add, And, Move, ShiftLeft};
 use super::assembler::Register::{self, R0, R1, R2, R3, R4, R6, R7, R8, Stack};
 use super::assembler::Width::{U8, U16, U32, U64};
 use super::assembler::{Assembler, Instruction, Label, Operand};
-use super::rules::{FLOW, Key, Layout, MASKS};
+use super::rules::{DATAGRAM, FLOW, Key, Layout, MASKS};
 use crate::frame;
 
 pub const KEY: usize = size_of::<Key>();
@@ -102,7 +102,7 @@ fn parse(code: &mut Assembler, mac: [u8; 6], access: Access, pass: &mut Label) {
     code.jump_if(R4, Equal, on_the_wire(frame::IPV6), &mut ipv6);
     code.jump_if(R4, Unequal, on_the_wire(frame::IPV4), pass);
 
-    require_tcp(code, IP + 9, pass);
+    require_transport(code, frame::IPV4, IP + 9, pass);
     code.load(U16, R4, FRAME, IP + 6);
     code.jump_if(R4, AnyBit, on_the_wire(frame::IPV4_FRAGMENT_BITS), pass);
     save_addresses(code, IP + 12, 4);
@@ -122,7 +122,7 @@ fn parse(code: &mut Assembler, mac: [u8; 6], access: Access, pass: &mut Label) {
 
     code.bind(ipv6);
     require_bytes(code, access, IP + IPV6_HEADER + 4, pass);
-    require_tcp(code, IP + 6, pass);
+    require_transport(code, frame::IPV6, IP + 6, pass);
     save_addresses(code, IP + 8, 16);
     code.load(U32, PORTS, FRAME, IP + IPV6_HEADER);
     code.bind(ports);
@@ -199,9 +199,19 @@ fn copy_headers(code: &mut Assembler, offset: impl Into<Operand>, len: i16, pass
     point_at_copy(code, FRAME);
 }
 
-fn require_tcp(code: &mut Assembler, offset: i16, pass: &mut Label) {
+/// Passes all but TCP and UDP, and marks the key for the latter.
+fn require_transport(code: &mut Assembler, ether_type: u16, offset: i16, pass: &mut Label) {
+    let mut tcp = Label::default();
     code.load(U8, R4, FRAME, offset);
-    code.jump_if(R4, Unequal, i32::from(frame::TCP), pass);
+    code.jump_if(R4, Equal, i32::from(frame::TCP), &mut tcp);
+    code.jump_if(R4, Unequal, i32::from(frame::UDP), pass);
+    code.store(
+        U64,
+        Stack,
+        key!(kind),
+        on_the_wire(ether_type) | DATAGRAM as i32,
+    );
+    code.bind(tcp);
 }
 
 fn save_addresses(code: &mut Assembler, source: i16, len: i16) {

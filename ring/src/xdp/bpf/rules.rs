@@ -1,5 +1,6 @@
 //! Steering as entries in the program's hash map.
 
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -9,8 +10,9 @@ use rustix::io::{Errno, Result};
 
 use super::syscall;
 use crate::descriptor::Descriptor;
+use crate::error::ANOTHER_BACKEND;
 use crate::mapping::Mapping;
-use crate::steering::{Pattern, Table};
+use crate::steering::{Pattern, Table, Transport};
 use crate::{Backend, SteerError, frame};
 
 /// The map's buckets are allocated up front, at 16 bytes for each entry.
@@ -22,11 +24,13 @@ const IN_USE: u64 = 1 << 32;
 
 /// Marks the key of one connection.
 pub const FLOW: u64 = 1 << 16;
+/// Marks a key for UDP.
+pub const DATAGRAM: u64 = 1 << 17;
 
 /// A pattern. Each part has the value that the program gets by loading it from a frame.
 #[repr(C)]
 pub struct Key {
-    /// The EtherType, and [`FLOW`].
+    /// The EtherType, [`FLOW`] and [`DATAGRAM`].
     pub kind: u64,
     /// Both ports in the lower half, and their mask in the upper.
     pub ports: u64,
@@ -62,8 +66,12 @@ impl From<&Pattern> for Key {
             frame::IPV6
         };
         let (source, destination) = (pattern.remote_port, pattern.local_port);
+        let transport = match pattern.transport {
+            Transport::Tcp => 0,
+            Transport::Udp => DATAGRAM,
+        };
         Self {
-            kind: u64::from(ether_type.to_be()) | pattern.remote.map_or(0, |_| FLOW),
+            kind: u64::from(ether_type.to_be()) | transport | pattern.remote.map_or(0, |_| FLOW),
             ports: both(source.mask, destination.mask) << 32
                 | both(source.value, destination.value),
             local: words(pattern.local),
@@ -103,6 +111,8 @@ pub struct Rules {
     /// The patterns that have each of the board's masks.
     users: [usize; MASKS],
     held: usize,
+    /// The program may see several datagrams as one, and cannot learn where each ends.
+    pub sees_merged_datagrams: bool,
 }
 
 impl Rules {
@@ -112,6 +122,7 @@ impl Rules {
             board,
             users: [0; MASKS],
             held: 0,
+            sees_merged_datagrams: false,
         }
     }
 
@@ -121,6 +132,17 @@ impl Rules {
             .masks
             .iter()
             .position(|slot| slot.load(Relaxed) == word)
+    }
+
+    /// Why the program cannot serve the pattern.
+    fn objection(&self, pattern: &Pattern) -> Option<&'static str> {
+        if pattern.is_group() {
+            Some("it would take the multicast group from every other socket")
+        } else if pattern.transport == Transport::Udp && self.sees_merged_datagrams {
+            Some("the generic hook of a virtual interface cannot tell merged datagrams apart")
+        } else {
+            None
+        }
     }
 
     fn add(&mut self, key: &Key) -> Result<()> {
@@ -160,6 +182,13 @@ impl Rules {
 
 impl Table for Rules {
     fn install(&mut self, patterns: &[Pattern]) -> std::result::Result<(), SteerError> {
+        if let Some(objection) = patterns.iter().find_map(|it| self.objection(it)) {
+            return Err(SteerError::Refused {
+                backend: Backend::Xdp,
+                source: io::Error::new(io::ErrorKind::Unsupported, objection),
+                cure: ANOTHER_BACKEND,
+            });
+        }
         for (done, pattern) in patterns.iter().enumerate() {
             if let Err(errno) = self.add(&pattern.into()) {
                 self.uninstall(&patterns[..done]);

@@ -131,7 +131,7 @@ impl Device {
 
     pub fn add_rule(&mut self, rule: Rule, pair: u32, journal: &Journal) -> Result<()> {
         self.enter()?;
-        let had_table = self.flow_tables.has_table(rule.priority);
+        let had_table = self.flow_tables.has_table_for(&rule);
         let port = self.port.as_mut().ok_or(Errno::IO)?;
         self.flow_tables.add(port, rule, pair)?;
         if !had_table {
@@ -143,7 +143,7 @@ impl Device {
     pub fn remove_rule(&mut self, rule: &Rule, pair: u32, journal: &Journal) {
         if let Some(port) = &mut self.port {
             self.flow_tables.remove(port, rule, pair);
-            if !self.flow_tables.has_table(rule.priority) {
+            if !self.flow_tables.has_table_for(rule) {
                 journal.note(format_args!("destroyed flow table {}", rule.priority));
             }
         }

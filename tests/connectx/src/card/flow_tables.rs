@@ -1,7 +1,7 @@
 //! A device's rules, from all its contexts.
 //!
-//! mlx5 keeps a table for each priority. It makes the table for that priority's first rule, and
-//! destroys it with the last.
+//! mlx5 keeps a table for each priority, and another for its `DONT_TRAP` rules. It makes a table for
+//! its first rule, and destroys it with the last.
 
 use rustix::io::Result;
 use softverbs::steering::{Cover, Key, Rule, Table};
@@ -17,8 +17,9 @@ pub struct FlowTables {
 }
 
 impl FlowTables {
-    pub fn has_table(&self, priority: u16) -> bool {
-        self.rules.iter().any(|(rule, _)| rule.priority == priority)
+    pub fn has_table_for(&self, new: &Rule) -> bool {
+        (self.rules.iter())
+            .any(|(rule, _)| (rule.priority, rule.traps) == (new.priority, new.traps))
     }
 
     pub fn steers(&self, frame: &Key, pair: u32) -> bool {

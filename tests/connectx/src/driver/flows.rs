@@ -20,7 +20,7 @@ pub fn create(command: &mut Command<'_>) -> Result<()> {
     if !command.context().pairs.contains_key(&wish.qp_handle) {
         return Err(Errno::INVAL);
     }
-    command.charge = match command.device.flow_tables.has_table(rule.priority) {
+    command.charge = match command.device.flow_tables.has_table_for(&rule) {
         true => Charges::CONNECTX5.rule,
         false => Charges::CONNECTX5.first_rule,
     };

@@ -12,6 +12,7 @@ pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 
 const IPV6_LEN: usize = 40;
+const UDP_LEN: usize = 8;
 const MORE_FRAGMENTS: u16 = 0x2000;
 const FRAGMENT_OFFSET: u16 = 0x1fff;
 const FIN: u8 = 0x01;
@@ -90,6 +91,14 @@ impl Headers {
         (self.protocol == TCP && self.fragment == 0 && whole).then_some(self.transport + len)
     }
 
+    /// The same for TCP or UDP.
+    pub fn payload(&self, frame: &[u8]) -> Option<usize> {
+        match self.protocol {
+            UDP => Some(self.transport + UDP_LEN).filter(|&start| start <= frame.len()),
+            _ => self.tcp_payload(frame),
+        }
+    }
+
     /// Where the transport checksum is, if the frame holds all that it covers.
     pub fn checksum_field(&self, frame: &[u8]) -> Option<usize> {
         let field = match self.protocol {
@@ -98,6 +107,17 @@ impl Headers {
             _ => return None,
         };
         (self.fragment == 0 && field + 2 <= self.end && self.end <= frame.len()).then_some(field)
+    }
+
+    /// Finishes a transport checksum that was begun, in a frame that is `head` and then `tail`.
+    pub fn finish_checksum(&self, head: &mut [u8], tail: &[u8]) {
+        let sum = Sum::default().add(&head[self.transport..]).add(tail);
+        match (self.protocol, sum.complement()) {
+            // Zero would mean that there is none (RFC 768).
+            (UDP, [0, 0]) => write(head, self.transport + 6, &[0xff; 2]),
+            (UDP, checksum) => write(head, self.transport + 6, &checksum),
+            (_, checksum) => write(head, self.transport + 16, &checksum),
+        }
     }
 
     fn pseudo_header(&self, frame: &[u8]) -> Sum {
@@ -134,7 +154,7 @@ impl Headers {
                 .is_valid()
     }
 
-    /// Turns a copy of a long TCP frame's headers into those for `part` of its `total` payload,
+    /// Turns a copy of a long TCP or UDP frame's headers into those for `part` of its `total` payload,
     /// with the checksums begun.
     pub fn narrow(&self, header: &mut [u8], part: Range<usize>, total: usize, segment_size: usize) {
         let narrowed = Headers {
@@ -156,6 +176,11 @@ impl Headers {
             let id =
                 read_u16(header, self.network + 4).wrapping_add((part.start / segment_size) as u16);
             write(header, self.network + 4, &id.to_be_bytes());
+        }
+        if self.protocol == UDP {
+            let len = (UDP_LEN + part.len()) as u16;
+            write(header, self.transport + 4, &len.to_be_bytes());
+            return narrowed.begin_checksums(header, Some(self.transport + 6));
         }
         let tcp = &mut header[self.transport..];
         let sequence = u32::from_be_bytes([tcp[4], tcp[5], tcp[6], tcp[7]]);

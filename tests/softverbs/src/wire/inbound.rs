@@ -37,7 +37,7 @@ pub fn as_on_the_wire(arrival: Arrival<'_>, mut receive: impl FnMut(WireFrame<'_
 
     if segment_size > 0
         && let Some(headers) = headers
-        && let Some(header_len) = headers.tcp_payload(frame)
+        && let Some(header_len) = headers.payload(frame)
     {
         let (template, payload) = frame.split_at(header_len);
         let header = &mut [0; MAX_HEADERS_LEN][..header_len];
@@ -50,9 +50,7 @@ pub fn as_on_the_wire(arrival: Arrival<'_>, mut receive: impl FnMut(WireFrame<'_
                 payload.len(),
                 segment_size,
             );
-            let tcp = &mut header[headers.transport..];
-            let checksum = Sum::default().add(tcp).add(segment).complement();
-            tcp[16..18].copy_from_slice(&checksum);
+            headers.finish_checksum(header, segment);
             receive(WireFrame::new(header, tag, segment, !headers.ipv6));
         }
         return;
@@ -62,7 +60,11 @@ pub fn as_on_the_wire(arrival: Arrival<'_>, mut receive: impl FnMut(WireFrame<'_
     let field = start + usize::from(offload.checksum_offset);
     let unfinished = offload.flags & Offload::NEEDS_CHECKSUM != 0 && field + 2 <= frame.len();
     if unfinished {
-        let checksum = Sum::default().add(&frame[start..]).complement();
+        // As the kernel does it. To UDP, zero would mean that there is none.
+        let checksum = match Sum::default().add(&frame[start..]).complement() {
+            [0, 0] => [0xff; 2],
+            other => other,
+        };
         frame[field..field + 2].copy_from_slice(&checksum);
     }
     let checksum_ok = headers.is_some_and(|headers| headers.earns_checksum_ok(frame));
