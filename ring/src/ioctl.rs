@@ -17,6 +17,8 @@ pub enum Question {
     RingSizes = 0x10,
     /// `struct ethtool_channels`.
     Channels = 0x3c,
+    /// `struct ethtool_ts_info`.
+    Timestamping = 0x41,
     /// This and the rest answer with a `struct ethtool_value`.
     ReceiveChecksum = 0x14,
     TransmitChecksum = 0x16,

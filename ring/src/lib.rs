@@ -23,6 +23,7 @@ mod open;
 mod packet;
 mod ring;
 mod rule;
+mod stamps;
 mod steering;
 mod syscall;
 mod sysfs;
@@ -40,4 +41,5 @@ pub use open::{
 pub use packet::{Diversion, PACKET_BUFFER_BYTES};
 pub use ring::{Capabilities, Counters, Outgoing, Received, Ring, RingDescriptors};
 pub use rule::{DatagramRule, PortRange, PortSlice, Rule, Steering};
+pub use stamps::{Departure, HardwareStamps, Stamps};
 pub use xdp::XdpSurvey;

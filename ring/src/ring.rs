@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use crate::{Backend, RingFailure, frame};
+use crate::{Backend, Departure, HardwareStamps, RingFailure, Stamps, frame};
 
 /// One receive and transmit queue pair.
 ///
@@ -58,6 +58,33 @@ pub trait Ring: Send {
 
     /// Goes as far along the way of a frame as it can without sending one, to keep it in the caches.
     fn rehearse(&mut self) {}
+
+    /// Which of the card's stamps the ring can pass on. Never changes.
+    fn hardware_stamps(&self) -> HardwareStamps {
+        HardwareStamps::default()
+    }
+
+    /// Has the ring collect the card's stamps from now on, which may slow it a little.
+    fn start_hardware_stamps(&mut self) {}
+
+    /// When the frame of the last [`receive`](Ring::receive) arrived, as far as the ring knows. That
+    /// frame stays as it is.
+    fn received_stamps(&self) -> Stamps {
+        Stamps::default()
+    }
+
+    /// Asks the card when the frame that was just committed leaves. False if it will not say.
+    ///
+    /// Until it has, [`has_unsent`](Ring::has_unsent) holds. Then [`receive`](Ring::receive) gives an
+    /// empty frame, as the sign to call [`take_departure`](Ring::take_departure) until that has no more.
+    fn stamp_departure(&mut self, _token: u64) -> bool {
+        false
+    }
+
+    /// The next answer to [`stamp_departure`](Ring::stamp_departure). A lost frame may get none.
+    fn take_departure(&mut self) -> Option<Departure> {
+        None
+    }
 
     /// What to sleep on. The numbers change when [`vacate`](crate::descriptor::vacate) moves one.
     fn descriptors(&self) -> RingDescriptors;

@@ -7,6 +7,7 @@
 mod error;
 pub(crate) mod repair;
 mod replay;
+mod stamp_ids;
 mod synchronized;
 mod time_wait;
 
@@ -19,6 +20,7 @@ use warmwire_stack::{Failure, Fin, Snapshot, State};
 pub use error::{RestoreError, Step};
 use repair::{Queue, Repair};
 use replay::Replay;
+pub use stamp_ids::StampIds;
 pub use time_wait::replace_time_wait;
 
 /// How far a repeated handshake starts from the first: beyond any window that a SYN-ACK offers.
@@ -43,25 +45,26 @@ pub fn restore(
     snapshot: &Snapshot,
     placement: &Placement,
 ) -> Result<(), RestoreError> {
-    restore_with(socket, snapshot, placement, None)
+    restore_with(socket, snapshot, placement, None, None)
 }
 
-/// The same, with a raw socket of the flow's family that is open already.
+/// The same, with a raw socket of the flow's family that is open already, and the ids of timestamps.
 pub(crate) fn restore_with(
     socket: BorrowedFd<'_>,
     snapshot: &Snapshot,
     placement: &Placement,
     raw: Option<BorrowedFd<'_>>,
+    ids: Option<StampIds>,
 ) -> Result<(), RestoreError> {
     if !is_consistent(snapshot) {
         return Err(RestoreError::Inconsistent);
     }
-    match restore_once(socket, snapshot, placement, raw) {
+    match restore_once(socket, snapshot, placement, raw, ids) {
         Err(RestoreError::Kernel {
             step: Step::Connect,
             errno: libc::EADDRNOTAVAIL,
         }) if time_wait::end(&snapshot.flow, placement) => {
-            restore_once(socket, snapshot, placement, raw)
+            restore_once(socket, snapshot, placement, raw, ids)
         }
         outcome => outcome,
     }
@@ -72,7 +75,11 @@ fn restore_once(
     snapshot: &Snapshot,
     placement: &Placement,
     raw: Option<BorrowedFd<'_>>,
+    ids: Option<StampIds>,
 ) -> Result<(), RestoreError> {
+    if let Some(ids) = ids {
+        stamp_ids::prepare(socket, (snapshot, placement), ids)?;
+    }
     let repair = Repair::begin(socket, &snapshot.flow, placement.interface)?;
     match (snapshot.state, snapshot.failure) {
         (State::SynSent, _) => connect_again(repair, snapshot),

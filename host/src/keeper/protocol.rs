@@ -13,7 +13,7 @@ use warmwire_ring::{DeviceRule, PortRange};
 use warmwire_stack::{Flow, Snapshot};
 
 use super::silence::{Action, Item, Names, Outlet};
-use crate::handoff::Placement;
+use crate::handoff::{Placement, StampIds};
 use crate::network::conntrack;
 use crate::takeover;
 
@@ -70,7 +70,12 @@ pub enum Request<'a> {
     Add(Action, Cow<'a, [Item]>, u32),
     Remove(Action, Cow<'a, [Item]>),
     /// Comes with the socket.
-    Restore(Box<Cow<'a, Snapshot>>, Placement, Deadline),
+    Restore(
+        Box<Cow<'a, Snapshot>>,
+        Placement,
+        Option<StampIds>,
+        Deadline,
+    ),
     /// Comes with the ledger's memory.
     Ledger,
     Leave,

@@ -267,8 +267,19 @@ impl Session {
         snapshot: &Snapshot,
         placement: &Placement,
     ) -> Result<(), RestoreError> {
+        self.restore_with_ids(socket, snapshot, placement, None)
+    }
+
+    /// The same for a connection whose transmit timestamps may have ids, which then go on as they were.
+    pub fn restore_with_ids(
+        &self,
+        socket: BorrowedFd<'_>,
+        snapshot: &Snapshot,
+        placement: &Placement,
+        ids: Option<handoff::StampIds>,
+    ) -> Result<(), RestoreError> {
         let raw = self.forwarder.socket(snapshot.flow.local.is_ipv6());
-        match handoff::restore_with(socket, snapshot, placement, raw) {
+        match handoff::restore_with(socket, snapshot, placement, raw, ids) {
             Err(
                 RestoreError::NotPermitted
                 | RestoreError::Kernel {
@@ -280,7 +291,8 @@ impl Session {
         }
         // Once we give up, the connection moves on. The other half is the keeper's time to finish.
         let deadline = Deadline::after(line::PATIENCE / 2);
-        let request = Request::Restore(Box::new(Cow::Borrowed(snapshot)), *placement, deadline);
+        let request =
+            Request::Restore(Box::new(Cow::Borrowed(snapshot)), *placement, ids, deadline);
         self.main
             .call(&request, &[socket])
             .map_or(Err(RestoreError::NoKeeper), |(outcome, _)| outcome)

@@ -12,7 +12,7 @@ use super::{Held, own_process, with_socket};
 use crate::descriptors::{ENTRIES, Entry, Reason, Shortcut};
 use crate::engine::Process;
 use crate::sys::outcome::{Attempt, Outcome, Stop};
-use crate::transport::{Blocked, Receiving, Sending, Transport};
+use crate::transport::{Blocked, Receiving, SendPoints, Sending, Transport};
 
 /// The way to a connection that takes no reference, and no lock but the lane's. It is not for a
 /// `vfork` child.
@@ -70,11 +70,34 @@ impl Held<'_> {
         flags: c_int,
         has_begun: bool,
     ) -> Outcome<usize> {
-        let mut request = Sending {
+        let request = Sending {
             buffers,
             flags,
+            points: None,
             sent: 0,
         };
+        self.run_send(request, has_begun)
+    }
+
+    /// With an `SO_TIMESTAMPING` control message.
+    pub fn send_stamped(
+        self,
+        buffers: &mut [IoSlice],
+        flags: c_int,
+        points: SendPoints,
+    ) -> Outcome<usize> {
+        let request = Sending {
+            buffers,
+            flags,
+            points: Some(points),
+            sent: 0,
+        };
+        self.run_send(request, false)
+    }
+
+    #[inline]
+    fn run_send(self, mut request: Sending, has_begun: bool) -> Outcome<usize> {
+        let flags = request.flags;
         let outcome = blocking::run(self, &mut request, flags & MSG_DONTWAIT == 0, has_begun);
         self.warm_if_busy();
         conclude(outcome, request.sent).map_err(|stop| raise_sigpipe(stop, flags))

@@ -125,10 +125,8 @@ impl Segment {
         if was_running || self.capture.is_some() {
             engine.process.local.set_capture(self.capture.clone());
             for lane in engine.all_lanes() {
-                lane.ring().lock_for_service().port().tap = self
-                    .capture
-                    .clone()
-                    .map(|writer| Tap::new(writer, &lane.interface.name));
+                let tap = (self.capture.clone()).map(|it| Tap::new(it, &lane.interface.name));
+                lane.ring().lock_for_service().port().set_tap(tap);
             }
         }
         if was_running && self.capture.is_none() {

@@ -1,9 +1,9 @@
 //! `sendmsg`, `recvmsg` and their batched forms, with control messages.
 
 use std::ffi::{c_int, c_uint};
-use std::time::Duration;
 
-use libc::{cmsghdr, mmsghdr, msghdr, ssize_t, timespec};
+use libc::{mmsghdr, msghdr, ssize_t, timespec};
+use rustix::io::Errno;
 
 use super::io::{self, On};
 use super::{is_claimed, memory, opening};
@@ -13,9 +13,7 @@ use crate::engine;
 use crate::sys::call::{aside, cancellable};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::{self, kernel};
-use crate::transport::Timestamps;
-
-const HEADER: usize = size_of::<cmsghdr>();
+use crate::transport::{Ancillary, Control, SendPoints, control};
 
 /// Leaves a message that the kernel would reject outright to the placeholder.
 unsafe fn parse<'a>(pointer: *const msghdr) -> Outcome<(msghdr, &'a [libc::iovec])> {
@@ -35,23 +33,23 @@ unsafe fn receive(held: Held, pointer: *mut msghdr, flags: c_int) -> Outcome<usi
     // SAFETY: see the hooks.
     unsafe {
         let (mut message, vectors) = parse(pointer)?;
-        if message.msg_controllen != 0 {
-            held.socket.expect_ancillary();
-        }
-        let received = io::scatter(On::Held(held), vectors, flags)?;
         let room = memory::array_mut(message.msg_control.cast::<u8>(), message.msg_controllen);
-        let mut control = Control {
-            room: room.unwrap_or_default(),
-            used: 0,
-            flags: flags & libc::MSG_CMSG_CLOEXEC,
+        let mut control = Control::new(room.unwrap_or_default(), flags);
+        let report = (flags & libc::MSG_ERRQUEUE != 0).then(|| held.socket.take_sent_stamp());
+        let received = match report.flatten().transpose()? {
+            Some(report) => match memory::targets(vectors) {
+                None if !report.stamp.packet.is_empty() => return Err(Errno::FAULT.into()),
+                buffers => control.put_report(&report, &mut buffers.unwrap_or_default()),
+            },
+            None => {
+                if message.msg_controllen != 0 {
+                    held.socket.expect_ancillary();
+                }
+                let received = io::scatter(On::Held(held), vectors, flags)?;
+                put_ancillary(&mut control, held.socket.ancillary(), received);
+                received
+            }
         };
-        let ancillary = held.socket.ancillary();
-        if let Some((wanted, time)) = ancillary.arrival.filter(|_| received > 0) {
-            control.put_timestamps(wanted, time);
-        }
-        if let Some(unread) = ancillary.unread {
-            control.put(libc::SOL_TCP, libc::TCP_CM_INQ, &unread.to_ne_bytes());
-        }
         (message.msg_controllen, message.msg_flags) = (control.used, control.flags);
         if !message.msg_name.is_null() {
             message.msg_namelen = 0;
@@ -61,44 +59,12 @@ unsafe fn receive(held: Held, pointer: *mut msghdr, flags: c_int) -> Outcome<usi
     }
 }
 
-/// The control messages of one receive, and its flags.
-struct Control<'a> {
-    room: &'a mut [u8],
-    used: usize,
-    flags: c_int,
-}
-
-impl Control<'_> {
-    /// Appends as much of a message as fits.
-    fn put(&mut self, level: c_int, kind: c_int, data: &[u8]) {
-        let (room, whole) = (&mut self.room[self.used..], HEADER + data.len());
-        let len = whole.min(room.len());
-        if len < whole {
-            self.flags |= libc::MSG_CTRUNC;
-        }
-        if len >= HEADER {
-            room[..8].copy_from_slice(&len.to_ne_bytes());
-            room[8..HEADER].copy_from_slice([level, kind].map(c_int::to_ne_bytes).as_flattened());
-            room[HEADER..len].copy_from_slice(&data[..len - HEADER]);
-            self.used += whole.next_multiple_of(8).min(room.len());
-        }
+fn put_ancillary(control: &mut Control, ancillary: Ancillary, received: usize) {
+    if let Some((wanted, stamps)) = ancillary.arrival.filter(|_| received > 0) {
+        control.put_arrival(wanted, stamps);
     }
-
-    fn put_timestamps(&mut self, wanted: Timestamps, time: Duration) {
-        let (seconds, nanos) = (time.as_secs(), u64::from(time.subsec_nanos()));
-        if let Some(kind) = wanted.simple {
-            let unit = if kind == libc::SO_TIMESTAMP { 1000 } else { 1 };
-            let words = [seconds, nanos / unit].map(u64::to_ne_bytes);
-            self.put(libc::SOL_SOCKET, kind, words.as_flattened());
-        }
-        if wanted.software {
-            let words = [seconds, nanos, 0, 0, 0, 0].map(u64::to_ne_bytes);
-            self.put(
-                libc::SOL_SOCKET,
-                libc::SO_TIMESTAMPING,
-                words.as_flattened(),
-            );
-        }
+    if let Some(unread) = ancillary.unread {
+        control.put(libc::SOL_TCP, libc::TCP_CM_INQ, &unread.to_ne_bytes());
     }
 }
 
@@ -109,8 +75,38 @@ unsafe fn transmit(on: On, pointer: *const msghdr, flags: c_int) -> Outcome<usiz
         match message.msg_controllen {
             0 => io::gather(on, vectors, flags),
             _ if !memory::is_plausible(message.msg_control) => Err(Stop::Kernel),
-            _ => io::leave_to_kernel(on),
+            _ => match (on, only_send_points(&message)) {
+                (_, None) => io::leave_to_kernel(on),
+                (On::Held(held), Some(points)) => transmit_stamped(held, vectors, flags, points),
+                (On::Number(fd), Some(points)) => {
+                    with_socket(fd, |held| transmit_stamped(held, vectors, flags, points))
+                }
+            },
         }
+    }
+}
+
+/// What the control messages ask for, if that is nothing but timestamps. The last one counts.
+unsafe fn only_send_points(message: &msghdr) -> Option<SendPoints> {
+    // SAFETY: see the hooks.
+    let control = unsafe { memory::array(message.msg_control.cast(), message.msg_controllen) }?;
+    control::messages(control).try_fold(None, |_, message| {
+        let (level, kind, data) = message?;
+        control::send_points(level, kind, data).map(Some)
+    })?
+}
+
+unsafe fn transmit_stamped(
+    held: Held,
+    vectors: &[libc::iovec],
+    flags: c_int,
+    points: SendPoints,
+) -> Outcome<usize> {
+    // SAFETY: see the hooks.
+    match unsafe { memory::sources(vectors) } {
+        _ if !held.socket.can_stamp(points) => io::leave_to_kernel(On::Held(held)),
+        Some(mut buffers) => held.send_stamped(&mut buffers, flags, points),
+        None => held.send_from_nowhere(flags),
     }
 }
 
@@ -139,19 +135,10 @@ pub(super) unsafe fn each_right(pointer: *const msghdr, visit: impl Fn(c_int)) {
             memory::array(message.msg_control.cast::<u8>(), message.msg_controllen)
         })
     };
-    let mut rest = control.unwrap_or_default();
-    while let Some((len, kind)) = rest.first_chunk::<8>().zip(rest.get(8..HEADER))
-        && let len = usize::from_ne_bytes(*len)
-        && let Some(data) = rest.get(HEADER..len)
-    {
-        if *kind
-            == *[libc::SOL_SOCKET, libc::SCM_RIGHTS]
-                .map(c_int::to_ne_bytes)
-                .as_flattened()
-        {
+    for (level, kind, data) in control::messages(control.unwrap_or_default()).flatten() {
+        if (level, kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
             (data.as_chunks().0.iter()).for_each(|bytes| visit(c_int::from_ne_bytes(*bytes)));
         }
-        rest = rest.get(len.next_multiple_of(8)..).unwrap_or_default();
     }
 }
 

@@ -13,6 +13,7 @@ mod priming;
 mod protocol;
 mod service_events;
 mod source;
+mod stamping;
 mod tap;
 mod traffic;
 
@@ -26,9 +27,10 @@ pub use idle_polling::{IdlePoller, TICK};
 pub use priming::{request_a_frame, send_frame_to_self};
 pub use protocol::{Port, Protocol};
 pub use service_events::{ServiceEvents, Topic};
+pub use stamping::{Ticket, wall_clock};
 pub use tap::Tap;
 use traffic::State;
-use warmwire_ring::{Capabilities, Interface, Opened, RingFailure, Steering};
+use warmwire_ring::{Capabilities, HardwareStamps, Interface, Opened, RingFailure, Steering};
 
 use crate::readiness::WaitCounts;
 use crate::sys::biased::Biased;
@@ -40,6 +42,7 @@ pub struct Lane {
     pub index: u8,
     pub interface: Interface,
     pub capabilities: Capabilities,
+    hardware_stamps: HardwareStamps,
     pub host: &'static Host,
     /// Its ring is on `verbs`, and the keeper adds the rules that this process lacks the privilege for.
     pub delegates_rules: bool,
@@ -69,6 +72,7 @@ impl Lane {
             index,
             interface,
             capabilities: opened.ring.capabilities(),
+            hardware_stamps: opened.ring.hardware_stamps(),
             host,
             needs_ticks: AtomicBool::new(false),
             waits: WaitCounts::default(),

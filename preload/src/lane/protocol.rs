@@ -1,8 +1,11 @@
 //! What a transport puts on a lane, and what the lane gives it.
 
-use warmwire_ring::{Received, Ring};
+use std::num::NonZeroU64;
 
-use super::Tap;
+use warmwire_ring::{Received, Ring, Stamps};
+
+use super::stamping::Stamping;
+use super::{Tap, Ticket};
 use crate::readiness::{Waiting, Watches};
 use crate::sys::Instant;
 
@@ -10,6 +13,21 @@ use crate::sys::Instant;
 pub trait Protocol: Send + 'static {
     /// Takes a frame. False if it is of another protocol.
     fn receive(&mut self, now: Instant, frame: Received) -> bool;
+
+    /// Takes the place of [`receive`](Self::receive) after [`Port::start_stamping`]. There is always a
+    /// software stamp.
+    fn receive_stamped(
+        &mut self,
+        now: Instant,
+        frame: Received,
+        _stamps: Stamps,
+        _waiting: &mut Waiting,
+    ) -> bool {
+        self.receive(now, frame)
+    }
+
+    /// The card's answer to [`Port::stamp_departure`]. Every protocol is shown every ticket.
+    fn departed(&mut self, _port: &mut Port, _ticket: Ticket, _hardware: NonZeroU64) {}
 
     /// [`Port::NEVER`] if it has no timer.
     fn next_deadline(&self) -> Instant;
@@ -40,6 +58,9 @@ pub struct Port {
     pub waiting: Waiting,
     /// Set while a capture runs.
     pub tap: Option<Box<Tap>>,
+    /// Frames are captured or stamped. One test keeps both out of the fast path.
+    pub is_observed: bool,
+    pub(super) stamping: Stamping,
 }
 
 impl Port {

@@ -6,9 +6,10 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use warmwire_ring::Ring;
+use warmwire_ring::{Received, Ring};
 
 use super::guard::Protocols;
+use super::stamping::{self, Stamping};
 use super::{Port, Protocol};
 use crate::readiness::{KernelFds, Target, Waiting, Watched, Watches};
 use crate::sys::{self, Instant, kernel};
@@ -41,6 +42,8 @@ impl State {
                 now: sys::now(),
                 waiting: Waiting::new(index),
                 tap: None,
+                is_observed: false,
+                stamping: Stamping::default(),
             },
             protocols: Protocols::default(),
             is_unattended: false,
@@ -93,10 +96,15 @@ impl State {
         let Some(received) = port.ring.receive() else {
             return false;
         };
-        if let Some(tap) = &port.tap {
-            tap.received(received.frame);
-        }
-        if !own.receive(now, received) {
+        if port.is_observed {
+            let received = Received {
+                // SAFETY: the frame lies in the ring's buffers, and is ours until the ring is next asked
+                // for one or armed. That function does neither, and lends the ring to none that has the frame.
+                frame: unsafe { &*std::ptr::from_ref(received.frame) },
+                checksum_verified: received.checksum_verified,
+            };
+            stamping::take_observed(own, &mut self.protocols, port, received);
+        } else if !own.receive(now, received) {
             let mut is_taken = false;
             (self.protocols).each_other(own, |it| is_taken = is_taken || it.receive(now, received));
         }

@@ -21,11 +21,13 @@ const BYTES_RETRANS: usize = 208;
 const ESTABLISHED: u8 = 1;
 
 /// Options that ask for more than a stream of bytes, each with its default.
-const SPECIAL: [(c_int, c_int, c_int, &str); 10] = [
+const SPECIAL: [(c_int, c_int, c_int, &str); 11] = [
     (SOL_SOCKET, SO_PROTOCOL, IPPROTO_TCP, "SO_PROTOCOL"),
     (SOL_SOCKET, SO_RCVLOWAT, 1, "SO_RCVLOWAT"),
     (SOL_SOCKET, SO_TIMESTAMP, 0, "SO_TIMESTAMP"),
     (SOL_SOCKET, SO_TIMESTAMPNS, 0, "SO_TIMESTAMPNS"),
+    // It reads as set for `SO_TIMESTAMPNS_NEW` too.
+    (SOL_SOCKET, SO_TIMESTAMP_NEW, 0, "SO_TIMESTAMP_NEW"),
     (SOL_SOCKET, SO_TIMESTAMPING, 0, "SO_TIMESTAMPING"),
     (SOL_SOCKET, SO_PEEK_OFF, -1, "SO_PEEK_OFF"),
     (SOL_SOCKET, SO_MAX_PACING_RATE, -1, "SO_MAX_PACING_RATE"),

@@ -32,6 +32,12 @@ pub fn now() -> Instant {
     Instant::from_nanos(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
 }
 
+/// `CLOCK_REALTIME`, in nanoseconds since 1970.
+pub fn wall_nanos() -> u64 {
+    let time = clock_gettime(ClockId::Realtime);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
 pub fn random_bytes<const N: usize>() -> rustix::io::Result<[u8; N]> {
     let mut bytes = [0; N];
     // The kernel never cuts a request of up to 256 bytes short.

@@ -206,17 +206,11 @@ pub fn apply(
         (SOL_SOCKET, SO_ZEROCOPY) if number == 0 || context.can_hand_off => {
             options.zero_copy = number != 0
         }
-        (SOL_SOCKET, SO_TIMESTAMP_NEW | SO_TIMESTAMPNS_NEW) if number == 0 => {
-            options.timestamps.simple = None
-        }
-        (SOL_SOCKET, SO_TIMESTAMPING_NEW) if number == 0 => options.timestamps.software = false,
-        (SOL_SOCKET, SO_TIMESTAMP | SO_TIMESTAMPNS) => {
-            options.timestamps.simple = (number != 0).then_some(option.1)
-        }
-        (SOL_SOCKET, SO_TIMESTAMPING)
-            if number as u32 & !(SOF_TIMESTAMPING_RX_SOFTWARE | SOF_TIMESTAMPING_SOFTWARE) == 0 =>
-        {
-            options.timestamps.software = number as u32 & SOF_TIMESTAMPING_SOFTWARE != 0;
+        (level, name) if Timestamps::is_option(level, name) => {
+            options.timestamps.set(name, number);
+            if !options.timestamps.is_implemented() {
+                return Effect::Unsupported;
+            }
         }
         (IPPROTO_TCP, TCP_NODELAY) => stack.no_delay = number != 0,
         (IPPROTO_TCP, TCP_INQ) => options.reports_unread = number != 0,

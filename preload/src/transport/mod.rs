@@ -4,9 +4,12 @@
 //! `calls` layer does the waiting, and goes on with the kernel if the socket is handed off meanwhile.
 //! [`Stop::Kernel`] means that the kernel carries the socket, or that its placeholder has the answer.
 
+pub mod control;
+mod error_queue;
 mod kernel_socket;
 mod socket;
 mod take_overs;
+mod timestamps;
 mod transfer;
 
 use std::any::Any;
@@ -15,13 +18,16 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
+pub use control::Control;
+pub use error_queue::{Departing, ErrorQueue, Point, SentStamp, StampReport, looped_back};
 pub use kernel_socket::{accept_from_kernel, describe_kernel_socket, describe_kernel_udp_socket};
 use rustix::net::SocketFlags;
 pub use socket::{
     Accepted, Ancillary, Arrival, Blocked, Delivery, Inheritance, NewSocket, Polled, SetOption,
-    Socket, Timestamps,
+    Socket,
 };
 pub use take_overs::TAKE_OVERS;
+pub use timestamps::{SendPoints, Timestamps};
 pub use transfer::{Receiving, Sending};
 use warmwire_host::network::Changes;
 use warmwire_host::stats::{self, Histogram};

@@ -9,8 +9,9 @@ use rustix::io::Result;
 use rustix::net::SocketFlags;
 use smallvec::SmallVec;
 use warmwire_host::stats;
+use warmwire_ring::Stamps;
 
-use super::{Receiving, Sending, Transport};
+use super::{Receiving, SendPoints, Sending, StampReport, Timestamps, Transport};
 use crate::descriptors::{File, Reason};
 use crate::readiness::{Change, EpollSet, SourceSet, Watches};
 use crate::sys::outcome::Outcome;
@@ -89,6 +90,16 @@ pub trait Socket: Send + Sync {
 
     /// What the program wants to be told with the bytes that it has just received.
     fn ancillary(&self) -> Ancillary;
+
+    /// Whether [`send`](Self::send) can stamp a call at the points that its control message names.
+    fn can_stamp(&self, _points: SendPoints) -> bool {
+        false
+    }
+
+    /// Takes an entry from the error queue. `None` leaves `MSG_ERRQUEUE` to [`receive`](Self::receive).
+    fn take_sent_stamp(&self) -> Option<Result<StampReport>> {
+        None
+    }
 
     /// Whether the next receive would report an error.
     fn has_pending_error(&self) -> bool;
@@ -223,19 +234,10 @@ pub struct SetOption<'a> {
 
 /// The contents of `recvmsg`'s control messages.
 pub struct Ancillary {
-    /// The timestamps that the program wants, and the wall-clock time of the newest data.
-    pub arrival: Option<(Timestamps, Duration)>,
+    /// The timestamps that the program wants, and those of the last byte.
+    pub arrival: Option<(Timestamps, Stamps)>,
     /// `TCP_INQ`.
     pub unread: Option<c_int>,
-}
-
-/// The receive timestamps that `recvmsg` reports.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Timestamps {
-    /// `SO_TIMESTAMP` or `SO_TIMESTAMPNS`.
-    pub simple: Option<c_int>,
-    /// `SO_TIMESTAMPING`.
-    pub software: bool,
 }
 
 /// What a socket needs in order to carry over into a forked child.

@@ -7,12 +7,15 @@ use std::os::fd::RawFd;
 use libc::{MSG_MORE, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
 use rustix::io::{Errno, Result};
 
+use super::SendPoints;
 use crate::sys::kernel;
 
 pub struct Sending<'a, 'b> {
     /// What is left.
     pub buffers: &'a mut [IoSlice<'b>],
     pub flags: c_int,
+    /// Where a control message wants the call stamped, instead of where the socket does.
+    pub points: Option<SendPoints>,
     pub sent: usize,
 }
 

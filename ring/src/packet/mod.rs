@@ -22,8 +22,8 @@ use std::sync::Arc;
 use crate::error::{Context, Obstacle};
 use crate::steering::Counted;
 use crate::{
-    Backend, Capabilities, Counters, Interface, Opened, Outgoing, Received, Ring, RingDescriptors,
-    RingFailure, RingSize, frame,
+    Backend, Capabilities, Counters, HardwareStamps, Interface, Opened, Outgoing, Received, Ring,
+    RingDescriptors, RingFailure, RingSize, Stamps, frame,
 };
 pub use diversion::Diversion;
 use diversion::Inlet;
@@ -167,6 +167,22 @@ impl Ring for PacketRing {
 
     fn has_unsent(&self) -> bool {
         self.transmitter.has_unsent()
+    }
+
+    fn hardware_stamps(&self) -> HardwareStamps {
+        HardwareStamps {
+            receive: true,
+            transmit: false,
+        }
+    }
+
+    fn start_hardware_stamps(&mut self) {
+        // A slot holds one stamp. It is then the card's, for each frame that has one.
+        let _ = (self.socket).set(libc::PACKET_TIMESTAMP, &libc::SOF_TIMESTAMPING_RAW_HARDWARE);
+    }
+
+    fn received_stamps(&self) -> Stamps {
+        self.receiver.stamps()
     }
 
     fn descriptors(&self) -> RingDescriptors {

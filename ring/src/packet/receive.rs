@@ -4,6 +4,7 @@
 //! by GRO or a veth peer) leaves its head in a slot marked `TP_STATUS_COPY` and waits whole on the
 //! socket's queue. The kernel takes slot and queue position under one lock, so the order agrees.
 
+use std::num::NonZeroU64;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -15,7 +16,7 @@ use super::sieve::Sieve;
 use super::socket::Socket;
 use super::virtio;
 use crate::mapping::Mapping;
-use crate::{Counters, Received, frame};
+use crate::{Counters, Received, Stamps, frame};
 
 /// 76 bytes of headers and a 1514-byte frame. An odd number of cache lines spreads the slots'
 /// first lines, which are all that small frames touch, over the whole cache.
@@ -151,6 +152,12 @@ impl Receiver {
         false
     }
 
+    /// When the last frame arrived.
+    pub fn stamps(&self) -> Stamps {
+        // SAFETY: a held slot is filled, and the kernel leaves it alone.
+        (self.held).map_or_else(Stamps::default, |slot| stamps_in(unsafe { slot.0.read() }))
+    }
+
     /// Gives the last frame's slot back to the kernel.
     #[inline]
     pub fn release(&mut self) {
@@ -235,6 +242,16 @@ unsafe fn contents<'a>(slot: Slot) -> &'a mut [u8] {
         let header = slot.0.read();
         let start = (slot.0.cast::<u8>()).add(usize::from(header.tp_mac) - virtio::HEADER);
         slice::from_raw_parts_mut(start.as_ptr(), virtio::HEADER + header.tp_snaplen as usize)
+    }
+}
+
+/// The kernel stamps every slot, and says if it was by the card's clock.
+fn stamps_in(header: libc::tpacket2_hdr) -> Stamps {
+    let time = u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec);
+    let is_hardware = header.tp_status & libc::TP_STATUS_TS_RAW_HARDWARE != 0;
+    Stamps {
+        software: NonZeroU64::new(time).filter(|_| !is_hardware),
+        hardware: NonZeroU64::new(time).filter(|_| is_hardware),
     }
 }
 

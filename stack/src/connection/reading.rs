@@ -5,7 +5,7 @@ use std::io::IoSliceMut;
 use super::Connection;
 use crate::buffer::Priority;
 use crate::shared::Shared;
-use crate::{Instant, IoError, ReadMode, Readiness, State};
+use crate::{Instant, IoError, Progress, ReadMode, Readiness, State};
 
 impl Connection {
     #[inline(always)]
@@ -122,5 +122,15 @@ impl Connection {
     #[inline]
     pub fn last_arrival(&self) -> Instant {
         self.rx.last_data
+    }
+
+    pub fn progress(&self) -> Progress {
+        let received = self.rx.next.0.wrapping_sub(self.rx.fin.into());
+        Progress {
+            read: received.wrapping_sub(self.rx.unread),
+            received,
+            acknowledged: self.tx.unacknowledged.0,
+            written: (self.tx.next + self.tx.unsent).0,
+        }
     }
 }

@@ -5,6 +5,7 @@ mod input;
 mod lifecycle;
 mod listen;
 mod opening;
+mod progress;
 mod socket;
 mod transfer;
 

@@ -7,6 +7,9 @@ use super::{Flow, MacAddress, Readiness};
 pub struct ConnectionId(pub(crate) u32);
 
 impl ConnectionId {
+    /// Names no connection, like an id that has ended.
+    pub const NONE: Self = Self(u32::MAX);
+
     /// A dense index for side tables. It is reused once the connection is gone.
     #[inline]
     pub fn index(self) -> usize {

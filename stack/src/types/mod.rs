@@ -5,6 +5,7 @@ mod counters;
 mod event;
 mod flow;
 mod options;
+mod progress;
 mod sighting;
 mod snapshot;
 mod status;
@@ -15,6 +16,7 @@ pub use counters::Counters;
 pub use event::{ConnectionId, Event, Icmp, ListenerId, Malformed, Transmit, Verdict};
 pub use flow::{Flow, ListenAddress, MacAddress, Path, PathUpdate};
 pub use options::{Congestion, ExtraOptions, Keepalive, Options};
+pub use progress::{Progress, SentData};
 pub use sighting::Sighting;
 pub use snapshot::{Fin, Snapshot, Timestamps, WindowScale};
 pub use status::{

@@ -31,6 +31,7 @@ trials! {
     option_effects: trial("option_effects");
     option_path: trial("option_path");
     option_reports: trial("option_reports");
+    timestamps: trial("timestamps");
     wire: trial("wire");
     polling: trial("polling");
     epoll: trial("epoll");

@@ -278,8 +278,8 @@ impl Client {
                 let outcome = self.silencer().and_then(|it| Ok(it.carried(&flows)?));
                 self.answer(outcome)
             }
-            (Ok(Request::Restore(snapshot, placement, deadline)), Some(socket)) => {
-                let outcome = self.restore(socket, &snapshot, &placement, deadline);
+            (Ok(Request::Restore(snapshot, placement, ids, deadline)), Some(socket)) => {
+                let outcome = self.restore(socket, &snapshot, &placement, ids, deadline);
                 self.answer(Ok(outcome))
             }
             (Ok(Request::Ledger), Some(file)) => {
@@ -389,6 +389,7 @@ impl Client {
         socket: OwnedFd,
         snapshot: &Snapshot,
         placement: &Placement,
+        ids: Option<handoff::StampIds>,
         deadline: Deadline,
     ) -> Result<(), RestoreError> {
         if !rights::is_in_our_network(socket.as_fd()) {
@@ -400,7 +401,7 @@ impl Client {
         if deadline.has_passed() {
             return Err(RestoreError::NoKeeper);
         }
-        handoff::restore(socket.as_fd(), snapshot, placement)
+        handoff::restore_with(socket.as_fd(), snapshot, placement, None, ids)
     }
 
     fn switch_repair(&self, socket: OwnedFd, mode: takeover::Mode) -> Result<(), Refusal> {

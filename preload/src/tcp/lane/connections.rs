@@ -10,6 +10,7 @@ use warmwire_host::keeper::{self, Ledger};
 use warmwire_host::stats::Histogram;
 use warmwire_stack::{ConnectionId, Flow};
 
+use super::stamps::Stamping;
 use crate::readiness::Waiters;
 use crate::sys::Instant;
 use crate::tcp::attributes::Attributes;
@@ -18,6 +19,9 @@ const NO_KEY: u32 = u32::MAX;
 
 pub struct Connection {
     pub id: ConnectionId,
+    /// The same, unless writes are stamped. Then it names no connection, which turns the fast path away.
+    pub fast_send_id: ConnectionId,
+    pub stamping: Option<Box<Stamping>>,
     pub attributes: Attributes,
     pub waiters: Waiters,
     /// No `connect` has reported the handshake's outcome yet.
@@ -30,6 +34,8 @@ impl Connection {
     pub(super) fn new(id: ConnectionId, attributes: Attributes, began: Option<Instant>) -> Self {
         Self {
             id,
+            fast_send_id: id,
+            stamping: None,
             attributes,
             waiters: Waiters::default(),
             is_connecting: began.is_some(),

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::net::{SocketFlags, sockopt};
-use warmwire_host::handoff::Placement;
+use warmwire_host::handoff::{Placement, StampIds};
 use warmwire_ring::descriptor::{self, Descriptor};
 use warmwire_stack::{ConnectionId, Flow, Snapshot};
 
@@ -48,8 +48,9 @@ pub(super) fn connection(state: &mut State, port: &mut Port, key: u32, reason: R
     let connection = &mut state.connections[key];
     connection.attributes.alter_placeholder();
     let (id, file) = (connection.id, Arc::clone(&connection.attributes.file));
+    let ids = connection.stamp_ids();
     let snapshot = export(state, port, id);
-    if file.with_fd(|fd| Ok(restore(state, &snapshot, kernel::borrow(fd)))) != Ok(true) {
+    if file.with_fd(|fd| Ok(restore(state, &snapshot, kernel::borrow(fd), ids))) != Ok(true) {
         return false;
     }
     state.stack.forget(id);
@@ -103,7 +104,7 @@ fn some_orphans(state: &mut State, port: &Port, mut choose: impl FnMut(&Flow) ->
     for (snapshot, socket) in snapshots.iter().zip(sockets) {
         // Or it would keep a restarted server from its port.
         let _ = sockopt::set_socket_reuseaddr(&socket, true);
-        restore(state, snapshot, socket.as_fd());
+        restore(state, snapshot, socket.as_fd(), None);
     }
     is_cut_short
 }
@@ -120,7 +121,7 @@ pub fn hand_off_unaccepted(
     (state.connections).record(state.stack.flow(id), state.lane.interface.index);
     listener.options().replay(socket.as_raw_fd());
     let snapshot = export(state, port, id);
-    if !restore(state, &snapshot, socket.as_fd()) {
+    if !restore(state, &snapshot, socket.as_fd(), None) {
         state.stack.abort(port.now, id);
         return None;
     }
@@ -135,13 +136,18 @@ fn export(state: &mut State, port: &mut Port, id: ConnectionId) -> Snapshot {
     state.stack.export(port.now, id)
 }
 
-fn restore(state: &mut State, snapshot: &Snapshot, socket: BorrowedFd) -> bool {
+fn restore(
+    state: &mut State,
+    snapshot: &Snapshot,
+    socket: BorrowedFd,
+    ids: Option<StampIds>,
+) -> bool {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     let (lane, flow) = (state.lane, snapshot.flow);
     let placement = Placement {
         interface: lane.interface.index,
     };
-    let restore = || lane.host.keeper.restore(socket, snapshot, &placement);
+    let restore = || (lane.host.keeper).restore_with_ids(socket, snapshot, &placement, ids);
     let outcome = super::firewall::with_tracking(state, snapshot, restore);
     match &outcome {
         Ok(()) => {

@@ -12,6 +12,7 @@ mod hand_off;
 mod paths;
 mod port_pool;
 mod slices;
+mod stamps;
 mod state;
 mod steering;
 mod take_over;

@@ -1,11 +1,12 @@
 //! TCP's state under a lane's lock, and how frames and events pass through it.
 
 use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 use warmwire_host::network::Route;
-use warmwire_ring::{ETHERNET_HEADER, Outgoing, Received};
+use warmwire_ring::{ETHERNET_HEADER, Outgoing, Received, Stamps};
 use warmwire_stack::{
     Config, ConnectionId, Event, Flow, ListenerId, MacAddress, Offloads, Options, Readiness, Stack,
     Verdict,
@@ -20,10 +21,11 @@ use super::firewall;
 use super::hand_off::{self, SpareDescriptor};
 use super::paths::Paths;
 use super::port_pool::PortPool;
+use super::stamps::Arrival;
 use super::unmatched::Unmatched;
 use crate::descriptors::{Entry, Placeholders, Reason, Shortcut};
-use crate::lane::{Lane, Port, Protocol};
-use crate::readiness::{Change, READABLE, Target, Watches};
+use crate::lane::{Lane, Port, Protocol, Ticket};
+use crate::readiness::{Change, READABLE, Target, Waiting, Watches};
 use crate::sys::{Instant, heap};
 use crate::tcp::Tcp;
 use crate::tcp::attributes::Attributes;
@@ -53,6 +55,8 @@ pub struct State {
     pub(super) spare: SpareDescriptor,
     /// Connections that have a steering rule of their own.
     pub(super) flow_rules: usize,
+    /// On a lane that stamps: the newest data of each of the stack's ids that has yet to ask.
+    pub(super) newest_arrivals: Vec<Option<Arrival>>,
 }
 
 impl State {
@@ -93,6 +97,7 @@ impl State {
             firewall: firewall::Pending::default(),
             spare: SpareDescriptor::new(),
             flow_rules: 0,
+            newest_arrivals: Vec::new(),
         }
     }
 
@@ -147,6 +152,9 @@ impl State {
         let shortcut = Shortcut::new(self.transport, self.lane.index, key);
         // The SYN goes first: the rest is done while it travels.
         port.flush(self);
+        if self.connections[key].attributes.options.is_some() {
+            self.follow_timestamps(port, key);
+        }
         (self.connections[key].attributes.file).publish(Entry::Connected(shortcut));
         (self.connections).record(self.stack.flow(id), self.lane.interface.index);
         let (target, events) = (self.target(key), self.poll(key));
@@ -181,7 +189,7 @@ impl State {
     /// What `poll` says of a connection.
     #[inline]
     pub fn poll(&mut self, key: u32) -> u32 {
-        poll_bits(self.stack.readiness(self.connections[key].id))
+        events_of(&mut self.stack, &self.connections[key])
     }
 
     /// Like [`poll`](Self::poll), and has the connection's next event wake the calling thread.
@@ -217,15 +225,26 @@ impl State {
 
     #[inline(always)]
     pub fn wake_connection(&mut self, port: &mut Port, id: ConnectionId, woken: Readiness) {
-        let target = self.target(self.connections.key_of(id));
-        let (key, Some(connection)) = (target.key, self.connections.get(target.key)) else {
-            return;
-        };
-        port.waiting.wakeups.take_from(&mut connection.waiters);
-        (connection.attributes.watches).notify(target, poll_bits(woken), &mut port.waiting);
-        if connection.began.is_some() && self.stack.was_established(id) {
-            self.connections.note_established(key, port.now);
+        if let Some(connection) = self.wake_waiters(&mut port.waiting, id, woken)
+            && connection.began.is_some()
+            && self.stack.was_established(id)
+        {
+            (self.connections).note_established(self.connections.key_of(id), port.now);
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn wake_waiters(
+        &mut self,
+        waiting: &mut Waiting,
+        id: ConnectionId,
+        woken: Readiness,
+    ) -> Option<&Connection> {
+        let target = self.target(self.connections.key_of(id));
+        let connection = self.connections.get(target.key)?;
+        waiting.wakeups.take_from(&mut connection.waiters);
+        (connection.attributes.watches).notify(target, poll_bits(woken), waiting);
+        Some(connection)
     }
 
     #[inline]
@@ -293,15 +312,9 @@ impl State {
 
     /// Commits a frame whose payload still lies in the send buffer.
     #[inline(never)]
-    fn commit_long(&mut self, port: &mut Port, frame: Outgoing) {
+    pub(super) fn commit_long(&mut self, port: &mut Port, frame: Outgoing) {
         let payload: SmallVec<[&[u8]; 20]> =
             self.stack.take_payload().into_iter().flatten().collect();
-        if let Some(tap) = &port.tap
-            && let Some(room) = port.ring.reserve()
-        {
-            frame.fill(room, &payload);
-            tap.sent(room, frame.len);
-        }
         port.ring.commit_gathered(frame, &payload);
     }
 }
@@ -321,6 +334,20 @@ impl Protocol for State {
             } => self.open(now, frame, listener, flow, source_mac),
         }
         true
+    }
+
+    fn receive_stamped(
+        &mut self,
+        now: Instant,
+        received: Received,
+        stamps: Stamps,
+        waiting: &mut Waiting,
+    ) -> bool {
+        self.take_stamped_frame(now, (received, stamps), waiting)
+    }
+
+    fn departed(&mut self, port: &mut Port, ticket: Ticket, hardware: NonZeroU64) {
+        self.take_departure(port, ticket, hardware);
     }
 
     #[inline(always)]
@@ -349,14 +376,11 @@ impl Protocol for State {
                 header_len: frame.header_len,
                 segment_size: frame.segment_size,
             };
-            if frame.segment_size.is_some() {
-                self.commit_long(port, frame);
-                continue;
+            match frame.segment_size {
+                _ if port.is_observed => self.commit_observed(port, frame),
+                Some(_) => self.commit_long(port, frame),
+                None => port.ring.commit(frame),
             }
-            if let Some(tap) = &port.tap {
-                tap.sent(room, frame.len);
-            }
-            port.ring.commit(frame);
         }
     }
 
@@ -388,8 +412,17 @@ impl Protocol for State {
             return Some((&mut queue.watches, if has_clients { READABLE } else { 0 }));
         }
         let connection = self.connections.get(key)?;
-        let events = poll_bits(self.stack.readiness(connection.id));
+        let events = events_of(&mut self.stack, connection);
         Some((&mut connection.attributes.watches, events))
+    }
+}
+
+#[inline]
+fn events_of(stack: &mut Stack, connection: &Connection) -> u32 {
+    let events = poll_bits(stack.readiness(connection.id));
+    match connection.has_sent_stamp() {
+        true => events | libc::POLLERR as u32,
+        false => events,
     }
 }
 

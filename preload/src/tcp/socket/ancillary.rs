@@ -1,14 +1,14 @@
 //! What `recvmsg` reports beside the bytes.
 
 use std::ffi::c_int;
+use std::num::NonZeroU64;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use rustix::io::{Result, ioctl_fionread};
-use rustix::time::{ClockId, clock_gettime};
+use warmwire_ring::Stamps;
 
 use super::{Carried, Connected, TcpSocket};
-use crate::sys::kernel;
+use crate::sys::{self, kernel};
 use crate::transport::{Ancillary, Timestamps};
 
 pub fn gather(socket: &TcpSocket) -> Ancillary {
@@ -37,14 +37,21 @@ pub fn gather(socket: &TcpSocket) -> Ancillary {
     }
 }
 
-fn arrival(connected: &mut Connected, wanted: Timestamps) -> Option<(Timestamps, Duration)> {
-    if wanted == Timestamps::default() {
+fn arrival(connected: &mut Connected, wanted: Timestamps) -> Option<(Timestamps, Stamps)> {
+    if !wanted.is_on() {
         return None;
     }
+    if let Some(stamps) = connected.connection().stamping.as_ref()?.last_read {
+        return Some((wanted, stamps));
+    }
+    // The bytes came before the lane began to stamp. The stack knows when it took in the newest.
     let (state, port) = connected.locked.parts();
     let age = (port.now).saturating_duration_since(state.stack.last_arrival(connected.id));
-    let now = Duration::try_from(clock_gettime(ClockId::Realtime)).ok()?;
-    Some((wanted, now.saturating_sub(age)))
+    let stamps = Stamps {
+        software: NonZeroU64::new(sys::wall_nanos().saturating_sub(age.as_nanos() as u64)),
+        hardware: None,
+    };
+    Some((wanted, stamps))
 }
 
 /// For a call that the library has finished on the kernel's socket.

@@ -16,12 +16,13 @@ use super::{
 };
 use crate::descriptors::{Entry, File, Reason};
 use crate::readiness::{Change, EpollSet, READABLE, SourceSet, Watches};
+use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::sync::Arc;
 use crate::tcp::Tcp;
 use crate::transport::{
-    Accepted, Ancillary, Arrival, Blocked, Delivery, Inheritance, Polled, Receiving, Sending,
-    SetOption, Socket,
+    Accepted, Ancillary, Arrival, Blocked, Delivery, Inheritance, Polled, Receiving, SendPoints,
+    Sending, SetOption, Socket, StampReport,
 };
 
 impl Socket for TcpSocket {
@@ -136,6 +137,19 @@ impl Socket for TcpSocket {
 
     fn ancillary(&self) -> Ancillary {
         ancillary::gather(self)
+    }
+
+    fn can_stamp(&self, points: SendPoints) -> bool {
+        self.connected().is_ok_and(|it| {
+            let misses =
+                |fd| Ok((it.locked.lane).withholds_stamps(points.flags(), kernel::borrow(fd)));
+            self.file.with_fd(misses) == Ok(false)
+        })
+    }
+
+    fn take_sent_stamp(&self) -> Option<IoResult<StampReport>> {
+        let mut it = self.connected().ok()?;
+        Some(it.locked.take_sent_stamp(it.key).ok_or(Errno::AGAIN))
     }
 
     fn has_pending_error(&self) -> bool {

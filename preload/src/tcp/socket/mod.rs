@@ -11,6 +11,7 @@ mod on_kernel;
 mod query;
 mod set_option;
 mod sharing;
+mod timestamping;
 mod transfer;
 
 use std::net::SocketAddr;

@@ -111,7 +111,10 @@ impl OnKernel<'_> {
     }
 
     pub fn send(mut self, request: &mut Sending) -> Outcome<Option<Blocked>> {
-        if request.flags & !SEND_FLAGS != 0 || !self.get().can_be_served() {
+        if request.flags & !SEND_FLAGS != 0
+            || request.points.is_some()
+            || !self.get().can_be_served()
+        {
             return Err(self.leave(None));
         }
         let (before, timeout) = (request.sent, self.get().attributes.options().send_timeout);

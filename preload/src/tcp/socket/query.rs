@@ -10,12 +10,12 @@ use smallvec::SmallVec;
 use warmwire_host::stats::{self, Carrier};
 use warmwire_stack::{Congestion, State as Phase};
 
-use super::{Connected, Stage, TcpSocket, connect};
+use super::{Connected, Stage, TcpSocket, connect, timestamping};
 use crate::descriptors::{Entry, Reason};
 use crate::sys::kernel::SIOCOUTQNSD;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::tcp::info;
-use crate::transport::describe_kernel_socket;
+use crate::transport::{Timestamps, describe_kernel_socket};
 
 pub fn local_address(socket: &TcpSocket) -> Outcome<SocketAddr> {
     match socket.stage()? {
@@ -61,6 +61,11 @@ pub fn option(socket: &TcpSocket, level: c_int, name: c_int) -> Outcome<SmallVec
         }
         _ => return Err(Stop::Kernel),
     };
+    if Timestamps::is_timestamping(level, name)
+        && let Some(value) = timestamping::read(connected.attributes().options().timestamps, name)
+    {
+        return Ok(value);
+    }
     let (key, id) = (connected.key, connected.id);
     let (state, port) = connected.locked.parts();
     let attributes = &mut state.connections[key].attributes;

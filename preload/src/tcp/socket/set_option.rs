@@ -11,13 +11,13 @@ use rustix::io::Errno;
 use rustix::net::SocketFlags;
 use warmwire_stack::Readiness;
 
-use super::{Connected, Stage, TcpSocket};
+use super::{Connected, Stage, TcpSocket, timestamping};
 use crate::descriptors::{Reason, tcp_socket};
 use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::tcp::option_names::OptionName;
 use crate::tcp::options::{self, Context, Effect, SocketOptions};
-use crate::transport::SetOption;
+use crate::transport::{SetOption, Timestamps};
 
 pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
     let option = (request.level, request.name);
@@ -35,7 +35,11 @@ pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
     let host = socket.tcp.host();
     let default_keepalive = host.map(|host| host.defaults.keepalive);
     let applied = socket.file.with_fd(|fd| {
-        let value = (request.apply)(fd)?;
+        let is_timestamping = Timestamps::is_timestamping(option.0, option.1);
+        let value = match &mut stage {
+            Stage::Connected(it) if is_timestamping => timestamping::apply(it, request, fd)?,
+            _ => (request.apply)(fd)?,
+        };
         if is_connection && option == (IPPROTO_TCP, TCP_WINDOW_CLAMP) {
             keep_window_clamp(fd, &value, stage.attributes().options())?;
         }
@@ -53,11 +57,15 @@ pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
             Effect::Unknown => Effect::Unsupported,
             effect => effect,
         };
-        Ok((effect, value))
+        match is_timestamping && timestamping::would_miss_stamps(socket.tcp, &mut stage, fd) {
+            true => Ok((Effect::Unsupported, value)),
+            false => Ok((effect, value)),
+        }
     });
     let (effect, value) = match applied {
         Ok(applied) => applied,
-        Err(error) if is_connection && needs_connected_socket(option, error) => {
+        // The placeholder refuses some options for being unconnected, as it does kernel TLS.
+        Err(error @ Errno::NOTCONN) if is_connection => {
             drop(stage);
             return Err(match socket.leave(reason()) {
                 true => Stop::Kernel,
@@ -69,6 +77,12 @@ pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
     if effect == Effect::Inherited && !is_connection {
         stage.attributes().options_mut().pass_on(option, &value);
     }
+    let is_timestamp = Timestamps::is_option(option.0, option.1);
+    let timestamps = stage.attributes().options().timestamps;
+    if is_timestamp && let Stage::Connected(connected) = &mut stage {
+        let (state, port) = connected.locked.parts();
+        state.follow_timestamps(port, connected.key);
+    }
     match stage {
         stage if effect == Effect::Unsupported => {
             drop(stage);
@@ -76,7 +90,10 @@ pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
         }
         Stage::Listening(listening) => listening.reconcile(),
         Stage::Connected(connected) => update_connection(connected, option, &value),
-        Stage::Unconnected(_) | Stage::OnKernel(_) => {}
+        stage @ (Stage::Unconnected(_) | Stage::OnKernel(_)) => drop(stage),
+    }
+    if is_timestamp && !is_connection && effect != Effect::Unsupported {
+        timestamping::start_on_all_lanes(socket.tcp, timestamps);
     }
     Ok(())
 }
@@ -125,12 +142,6 @@ fn keep_window_clamp(fd: RawFd, value: &[u8], old: &SocketOptions) -> Result<(),
     let clamp = old.extra(false).window_clamp.map_or(0, u32::from);
     kernel::set_option(fd, IPPROTO_TCP, TCP_WINDOW_CLAMP, &clamp.to_ne_bytes())?;
     Err(Errno::INVAL)
-}
-
-/// Whether the placeholder refused an option for being unconnected, as it does kernel TLS.
-fn needs_connected_socket(option: (c_int, c_int), error: Errno) -> bool {
-    let is_timestamping = matches!(option, (SOL_SOCKET, SO_TIMESTAMPING | SO_TIMESTAMPING_NEW));
-    error == Errno::NOTCONN || (error == Errno::INVAL && is_timestamping)
 }
 
 fn update_connection(mut connected: Connected, option: (c_int, c_int), value: &[u8]) {

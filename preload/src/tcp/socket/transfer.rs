@@ -1,7 +1,7 @@
 //! Sending and receiving on a connection.
 
 use std::ffi::c_int;
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{IoSlice, IoSliceMut, Read};
 use std::time::Duration;
 
 use libc::{
@@ -57,7 +57,7 @@ fn block_receiver(connected: &mut Connected) -> Blocked {
 /// The fast path: everything fits in the send buffer.
 #[inline(always)]
 pub fn try_send(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int) -> Attempt {
-    let (id, more) = (locked.connections[key].id, flags & MSG_MORE != 0);
+    let (id, more) = (locked.connections[key].fast_send_id, flags & MSG_MORE != 0);
     match buffers {
         _ if flags & (MSG_OOB | MSG_FASTOPEN | MSG_EOR | MSG_ZEROCOPY) != 0 => Attempt::DECLINED,
         [buffer] if locked.stack.send_whole(id, buffer, more) => Attempt::moved(buffer.len()),
@@ -71,12 +71,23 @@ fn try_send_part(locked: &mut Locked, key: u32, buffers: &[IoSlice], more: bool)
     let (state, port) = locked.parts();
     let connection = &state.connections[key];
     let (stack, id) = (&mut state.stack, connection.id);
+    if connection.fast_send_id != id
+        && let [buffer] = buffers
+        && stack.send_whole(id, buffer, more)
+    {
+        state.stamp_write(port, key, None);
+        return Attempt::moved(buffer.len());
+    }
     if !connection.attributes.file.is_nonblocking() || stack.has_failure(id) {
         return Attempt::DECLINED;
     }
     // Without a failure to take, a send that is refused changes nothing.
     match stack.send(port.now, id, buffers, more) {
-        Ok(count) => Attempt::moved(count),
+        Ok(0) => Attempt::moved(0),
+        Ok(count) => {
+            state.stamp_write(port, key, None);
+            Attempt::moved(count)
+        }
         Err(IoError::WouldBlock) => Attempt::failed(Errno::AGAIN),
         Err(_) => Attempt::DECLINED,
     }
@@ -120,6 +131,8 @@ pub fn send(socket: &TcpSocket, request: &mut Sending) -> Outcome<Option<Blocked
         Carried::OnKernel(on_kernel) => return on_kernel.send(request),
     };
     let (id, more) = (connected.id, request.flags & MSG_MORE != 0);
+    let (key, before) = (connected.key, request.sent);
+    let may_wait = request.flags & MSG_DONTWAIT == 0 && !socket.file.is_nonblocking();
     let (state, port) = connected.locked.parts();
     // A call that has bytes to report leaves the error to the next one.
     while request.sent == 0 || !state.stack.has_failure(id) {
@@ -131,9 +144,17 @@ pub fn send(socket: &TcpSocket, request: &mut Sending) -> Outcome<Option<Blocked
                 break;
             }
             Ok(1..) => {}
-            Ok(0) | Err(IoError::WouldBlock) => return Ok(Some(block_sender(&mut connected))),
+            Ok(0) | Err(IoError::WouldBlock) => {
+                if !may_wait && request.sent > before {
+                    state.stamp_write(port, key, request.points);
+                }
+                return Ok(Some(block_sender(&mut connected)));
+            }
             Err(error) => return Err(stop(error)),
         }
+    }
+    if request.sent > before {
+        state.stamp_write(port, key, request.points);
     }
     Ok(None)
 }
@@ -144,7 +165,10 @@ pub fn receive(socket: &TcpSocket, request: &mut Receiving) -> Outcome<Option<Bl
         Carried::OnKernel(on_kernel) => return on_kernel.receive(request),
     };
     if request.flags & MSG_ERRQUEUE != 0 {
-        return Err(Errno::AGAIN.into());
+        let report = connected.locked.take_sent_stamp(connected.key);
+        let packet = report.ok_or(Errno::AGAIN)?.stamp.packet;
+        request.received = (&packet[..]).read_vectored(request.buffers).unwrap_or(0);
+        return Ok(None);
     }
     if request.flags & MSG_OOB != 0 {
         drop(connected);
@@ -173,10 +197,15 @@ fn receive_some(connected: &mut Connected, request: &mut Receiving) -> Outcome<b
         true => ReadMode::Peek,
         false => ReadMode::Consume,
     };
+    let stamping = state.connections[connected.key].stamping.as_deref_mut();
+    let before = stamping.and_then(|it| Some((it, stack.progress(id)?)));
     let outcome = match request.discards() {
         true => stack.discard(port.now, id, request.room(), mode),
         false => stack.receive(port.now, id, request.buffers, mode),
     };
+    if let (Some((stamping, before)), Ok(count @ 1..)) = (before, outcome) {
+        stamping.note_read(before, count);
+    }
     match outcome {
         Ok(count) => Ok(count == 0 || request.advance(count) || has_ended(stack)),
         Err(IoError::WouldBlock) => Ok(false),
@@ -206,6 +235,9 @@ pub(super) fn send_from(
     }
     let len = source(&mut buffer[..len])?;
     let sent = stack.send(port.now, id, &[IoSlice::new(&buffer[..len])], more);
+    if matches!(sent, Ok(1..)) {
+        state.stamp_write(port, connected.key, None);
+    }
     Ok(Ok(sent.map_err(stop)?))
 }
 

@@ -7,7 +7,6 @@ use crate::descriptors::Reason;
 use crate::readiness::Watch;
 use crate::sys::{self, Instant};
 use crate::tcp::attributes::Attributes;
-use crate::transport::Timestamps;
 
 /// Calls that move bytes, after which a take-over is worth its cost.
 const BUSY: u32 = 16;
@@ -104,7 +103,7 @@ impl Candidate {
     pub fn can_be_served(&self) -> bool {
         let options = self.attributes.options();
         !self.is_lent
-            && options.timestamps == Timestamps::default()
+            && !options.timestamps.is_on()
             && options.stack.receive_low_water <= 1
             && (self.attributes.holders.as_ref()).is_none_or(|holders| holders.is_known())
     }

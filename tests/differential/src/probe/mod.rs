@@ -18,6 +18,7 @@ pub mod same_host;
 pub mod signal;
 pub mod socket;
 pub mod stack;
+pub mod stamps;
 pub mod sys;
 pub mod tap;
 pub mod tcp_info;

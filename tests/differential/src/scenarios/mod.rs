@@ -22,6 +22,7 @@ mod source_ports;
 mod stress;
 mod take_over;
 mod threads;
+mod timestamps;
 mod ways_in;
 mod wire;
 
@@ -49,6 +50,7 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         stress::SCENARIOS,
         take_over::SCENARIOS,
         threads::SCENARIOS,
+        timestamps::SCENARIOS,
         ways_in::SCENARIOS,
         wire::SCENARIOS,
     ];

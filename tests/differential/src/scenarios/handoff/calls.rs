@@ -194,13 +194,7 @@ fn unsupported_options_take_effect(net: Net) {
     ours.wait_for_acknowledgement(&peer);
     ours.wait_for(POLLERR);
 
-    // These are refused by a socket that is not connected.
-    let numbered = (SOF_TIMESTAMPING_TX_SOFTWARE | SOF_TIMESTAMPING_OPT_ID) as c_int;
-    see!(
-        net.connection()
-            .0
-            .set(SOL_SOCKET, SO_TIMESTAMPING, numbered)
-    );
+    // This is refused by a socket that is not connected.
     see!(net.connection().0.set_value(SOL_TCP, TCP_ULP, *b"tls"));
 
     // The program's own filter must outlast the one that guards a restore.
