@@ -28,7 +28,7 @@ pub use neighbour::Neighbour;
 use neighbour::Neighbours;
 use netlink::{Channel, Subscription};
 pub use own::own_addresses;
-use routing::{Answers, Miss, Routing, Update};
+use routing::{Answers, Miss, Protocol, Routing, Update};
 pub use routing::{NoRoute, Route, RouteQuery};
 pub use warmwire_stack::Flow;
 
@@ -65,7 +65,7 @@ pub struct Changes {
     pub routes: bool,
     /// [`Network::neighbour`] may answer differently.
     pub neighbours: bool,
-    /// [`Network::filtered`] answers differently.
+    /// [`Network::filtered`] answers differently. [`Network::firewall_version`] tells of any change.
     pub firewall: bool,
 }
 
@@ -185,25 +185,28 @@ impl Network {
     /// The route that a kernel TCP socket would take. No allocation and no system call, unless the
     /// copy cannot be sure; then the kernel is asked, and its answer kept until something changes.
     pub fn route(&mut self, query: &RouteQuery) -> Result<Route, NoRoute> {
-        let query = RouteQuery {
-            destination: query.destination.to_canonical(),
-            source: query
-                .source
-                .map(|a| a.to_canonical())
-                .filter(|a| !a.is_unspecified()),
-            interface: query.interface.filter(|&index| index != 0),
-            tos: query.tos,
-        };
+        let query = canonical(query);
         check_addresses(&query)?;
-        let route = self.lookup(&query)?;
+        let route = self.lookup(&query, Protocol::Tcp)?;
         // An IPv4 `connect` looks again once it has a source, since rules may select on that.
         if query.source.is_none() && query.destination.is_ipv4() {
-            return self.lookup(&RouteQuery {
-                source: Some(route.source),
-                ..query
-            });
+            let source = Some(route.source);
+            return self.lookup(&RouteQuery { source, ..query }, Protocol::Tcp);
         }
         Ok(route)
+    }
+
+    /// The same for a UDP socket's `sendto`, which looks only once. A connected socket has a source.
+    pub fn route_datagrams(&mut self, query: &RouteQuery) -> Result<Route, NoRoute> {
+        let query = canonical(query);
+        check_addresses(&query)?;
+        self.lookup(&query, Protocol::Udp)
+    }
+
+    /// The largest IP packet that UDP can send to a destination or group, by what the kernel has
+    /// learnt of the path from ICMP. It asks the kernel each time. `None` if there is no route.
+    pub fn path_mtu(&mut self, query: &RouteQuery) -> Option<u32> {
+        routing::path_mtu(&mut self.kernel, &canonical(query), &self.routing)
     }
 
     /// How many times [`route`](Self::route) had to ask the kernel.
@@ -257,11 +260,13 @@ impl Network {
         self.firewall.was_read()
     }
 
-    fn lookup(&mut self, query: &RouteQuery) -> Result<Route, NoRoute> {
-        match self.routing.lookup(query, &self.neighbours) {
+    fn lookup(&mut self, query: &RouteQuery, protocol: Protocol) -> Result<Route, NoRoute> {
+        match self.routing.lookup(query, protocol, &self.neighbours) {
             Ok(route) if !self.routing_outdated => Ok(route),
             Err(Miss::NoRoute(reason)) if !self.routing_outdated => Err(reason),
-            _ => self.answers.get(query, &self.routing, &mut self.kernel),
+            _ => self
+                .answers
+                .get(query, protocol, &self.routing, &mut self.kernel),
         }
     }
 
@@ -311,6 +316,15 @@ fn addresses_of<'a>(links: impl Iterator<Item = &'a Link>) -> impl Iterator<Item
             .iter()
             .map(|&address| (link.interface.index, address))
     })
+}
+
+fn canonical(query: &RouteQuery) -> RouteQuery {
+    RouteQuery {
+        destination: query.destination.to_canonical(),
+        source: (query.source.map(|a| a.to_canonical())).filter(|a| !a.is_unspecified()),
+        interface: query.interface.filter(|&index| index != 0),
+        tos: query.tos,
+    }
 }
 
 /// Rejects the addresses that can be refused without looking at a routing table.

@@ -14,7 +14,7 @@ use crate::random_rules::{self, SERVER_PORTS};
 use crate::rig::{address, index_of, on_host};
 
 /// The interface, this host's address, and the peer's.
-const PATHS: [(&str, &str, &str); 6] = [
+pub const PATHS: [(&str, &str, &str); 6] = [
     ("eth0", "198.51.100.1", "198.51.100.2"),
     ("eth0", "198.51.100.1", "198.51.100.130"),
     ("eth1", "203.0.113.1", "203.0.113.2"),
@@ -24,7 +24,7 @@ const PATHS: [(&str, &str, &str); 6] = [
 ];
 
 /// If the judgement misses a rule that marks, this drops the packet.
-const WITNESS: &str = "table inet witness {
+pub const WITNESS: &str = "table inet witness {
     chain i { type filter hook input priority 900; meta l4proto tcp meta mark != 0 drop; }
     chain o { type filter hook postrouting priority 900; meta l4proto tcp meta mark != 0 drop; }
 }";
@@ -138,17 +138,24 @@ fn converse(client: TcpStream, listener: &TcpListener) -> std::io::Result<()> {
 }
 
 /// `SEEDS=100..200` chooses other seeds.
-fn compare(mut scripts: impl FnMut(&mut Rng) -> [String; 2] + Send) {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..16".into());
+pub fn seeds(usual: &str) -> std::ops::Range<u64> {
+    let seeds = std::env::var("SEEDS").unwrap_or(usual.into());
     let (first, last) = seeds.split_once("..").expect("SEEDS is a range");
-    let seeds = first.parse::<u64>().unwrap()..last.parse().unwrap();
-    on_host(|host, peer| {
-        for (name, local, remote) in PATHS {
-            for (end, ip) in [(host, local), (peer, remote)] {
-                let rest = if ip.contains(':') { "64 nodad" } else { "24" };
-                end.sh(&format!("ip address replace {ip}/{rest} dev {name}"));
-            }
+    first.parse().unwrap()..last.parse().unwrap()
+}
+
+pub fn add_addresses(host: &Host, peer: &Host) {
+    for (name, local, remote) in PATHS {
+        for (end, ip) in [(host, local), (peer, remote)] {
+            let rest = if ip.contains(':') { "64 nodad" } else { "24" };
+            end.sh(&format!("ip address replace {ip}/{rest} dev {name}"));
         }
+    }
+}
+
+fn compare(mut scripts: impl FnMut(&mut Rng) -> [String; 2] + Send) {
+    on_host(|host, peer| {
+        add_addresses(host, peer);
         let listen = |port| TcpListener::bind(("::", port)).unwrap();
         let mut bench = Bench {
             hosts: [host, peer].map(|it| (it, it.enter(|| SERVER_PORTS.map(listen)))),
@@ -162,7 +169,7 @@ fn compare(mut scripts: impl FnMut(&mut Rng) -> [String; 2] + Send) {
         // With no rules yet. It also resolves the neighbours.
         bench.check_flows(&mut Rng::with_seed(0), "");
         bench.tally = Tally::default();
-        for seed in seeds {
+        for seed in seeds("0..16") {
             let mut random = Rng::with_seed(seed);
             let mut story = format!("seed {seed}:\n");
             let [rules, change] = scripts(&mut random);

@@ -2,6 +2,7 @@
 
 mod changes;
 mod cost;
+mod datagrams;
 mod firewall;
 mod flows;
 mod links;

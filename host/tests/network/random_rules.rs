@@ -362,3 +362,33 @@ fn iptables_rule(random: &mut Rng) -> String {
         pick(random, IPTABLES_MATCHES)
     )
 }
+
+/// Turns either kind of script into one about UDP. Matches on multicast replace those on TCP's flags.
+pub fn for_udp(script: &str) -> String {
+    let changes = [
+        (
+            "tcp flags & (fin|syn|rst|ack) == syn",
+            "meta pkttype multicast",
+        ),
+        (
+            "tcp flags & (syn|ack) == syn|ack",
+            "fib daddr type multicast",
+        ),
+        ("tcp flags & (fin|syn) == fin|syn", "ip daddr 224.0.0.0/4"),
+        ("tcp flags & fin == fin", "tcp length > 100"),
+        ("--syn", "--dport 7000:7001"),
+        (
+            "--tcp-flags FIN,SYN FIN,SYN",
+            "-m pkttype --pkt-type multicast",
+        ),
+        ("--tcp-flags ALL NONE", "-m pkttype --pkt-type unicast"),
+        ("--tcp-flags FIN FIN", "-m addrtype ! --dst-type MULTICAST"),
+        (" --reject-with tcp-reset", ""),
+        ("udp", "\0"),
+        ("tcp", "udp"),
+        ("\0", "tcp"),
+    ];
+    (changes.iter()).fold(script.into(), |script: String, (old, new)| {
+        script.replace(old, new)
+    })
+}

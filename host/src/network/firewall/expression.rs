@@ -1,7 +1,9 @@
 //! Reads the expressions of an nftables rule. The numbers are from `linux/netfilter/nf_tables.h`.
 
 use super::packet::LONGEST;
-use super::ruleset::{Action, Field, Found, Rejection, Rule, Side, Step, Test};
+use super::ruleset::{
+    ANY_PORT, Action, Field, Found, Rejection, Rule, SAME_PORT, Side, Step, Test,
+};
 use super::xtables;
 use crate::network::netlink::Value;
 
@@ -224,15 +226,18 @@ fn exthdr(data: Data<'_>) -> Option<Step> {
     const TCP_OPTION: i32 = 1;
     const ASKS_IF_PRESENT: i32 = 1;
     let to = data.register(DESTINATION)?;
-    let is_tcp = data.0.get(TYPE)?.0 == [libc::IPPROTO_TCP as u8];
-    Some(if is_tcp || data.number(OPERATION) == Some(TCP_OPTION) {
-        load(Field::Optional(data.byte(LEN)?), to)
-    } else if data.number(FLAGS) == Some(ASKS_IF_PRESENT) {
-        let bytes = [0].into();
-        Step::Constant { bytes, to }
-    } else {
-        Step::Test(Test::Never)
-    })
+    let kind = i32::from(*data.0.get(TYPE)?.0.first()?);
+    let is_transport = matches!(kind, libc::IPPROTO_TCP | libc::IPPROTO_UDP);
+    Some(
+        if is_transport || data.number(OPERATION) == Some(TCP_OPTION) {
+            load(Field::Optional(data.byte(LEN)?), to)
+        } else if data.number(FLAGS) == Some(ASKS_IF_PRESENT) {
+            let bytes = [0].into();
+            Step::Constant { bytes, to }
+        } else {
+            Step::Test(Test::Never)
+        },
+    )
 }
 
 fn fib(data: Data<'_>) -> Option<Step> {
@@ -380,16 +385,18 @@ fn reject(data: Data<'_>) -> Option<Rejection> {
 fn translate(data: Data<'_>, attributes: [u16; 2], rule: &Rule) -> Step {
     let port = |attribute| {
         let register = data.register(attribute)?;
-        rule.iter().rev().find_map(|step| match step {
-            Step::Constant { bytes, to } if *to == register => {
-                Value(bytes).bytes_at(0).map(u16::from_be_bytes)
-            }
+        // A register that a map or an expression filled may have held a constant before.
+        let mut constants = rule.iter().rev().map_while(|step| match step {
+            Step::Constant { bytes, to } => Some((bytes, *to)),
             _ => None,
-        })
+        });
+        let (bytes, _) = constants.find(|&(_, to)| to == register)?;
+        Value(bytes).bytes_at(0).map(u16::from_be_bytes)
     };
     let ports = match attributes.map(port) {
         [Some(low), high] => low..=high.unwrap_or(low),
-        _ => 0..=u16::MAX,
+        _ if data.register(attributes[0]).is_none() => SAME_PORT,
+        _ => ANY_PORT,
     };
     Step::Act(Action::Translate(Some(ports)))
 }

@@ -158,12 +158,14 @@ fn read(kernel: &mut Channel) -> Result<Subsystem> {
     Ok(all)
 }
 
-/// `None` for a policy that cannot select this host's TCP.
+/// `None` for a policy that cannot select this host's TCP or UDP.
 fn parse(message: Message<'_>) -> Option<Policy> {
     let (bytes, attributes) = message.split::<POLICY_LEN>()?;
     // One with an id serves an xfrm interface, which is a tunnel.
-    if !matches!(bytes[PROTOCOL].into(), 0 | libc::IPPROTO_TCP)
-        || !matches!(bytes[DIRECTION], XFRM_POLICY_IN | XFRM_POLICY_OUT)
+    if !matches!(
+        bytes[PROTOCOL].into(),
+        0 | libc::IPPROTO_TCP | libc::IPPROTO_UDP
+    ) || !matches!(bytes[DIRECTION], XFRM_POLICY_IN | XFRM_POLICY_OUT)
         || attributes.get(XFRMA_IF_ID).is_some()
     {
         return None;
@@ -174,6 +176,9 @@ fn parse(message: Message<'_>) -> Option<Policy> {
         _ => (libc::NFPROTO_IPV4, 4),
     };
     let mut tests = vec![Test::equal(Field::Family, &[family as u8])];
+    if bytes[PROTOCOL] != 0 {
+        tests.push(Test::equal(Field::Protocol, &[bytes[PROTOCOL]]));
+    }
     let mut select = |field, mask: &[u8], at: usize| {
         let value: Vec<u8> = (bytes[at..].iter().zip(mask)).map(|(a, b)| a & b).collect();
         tests.push(Test::masked(field, mask, &value));

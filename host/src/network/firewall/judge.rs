@@ -11,7 +11,7 @@ use super::ruleset::{Rejection, Ruleset};
 use super::walk::{self, Cause, Fates};
 
 /// When there are this many findings, they are all forgotten.
-const MOST_CACHED: usize = 4096;
+pub const MOST_CACHED: usize = 4096;
 
 /// What the firewall leaves to a ring.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,19 +73,7 @@ struct Finding {
 impl Finding {
     fn of(ruleset: &Ruleset, traffic: &Traffic, packets: Packets) -> Finding {
         let [handshake, later] = packets.kinds();
-        let kinds = || handshake.iter().chain(later);
-        let walk = |tracking, heeds_untrack| -> Vec<Fates> {
-            let packets = kinds().map(|&(way, kind)| Packet::new(traffic, way, kind, tracking));
-            (packets.map(|packet| walk::fates(ruleset, &packet, heeds_untrack))).collect()
-        };
-        let mut each = walk(Tracking::Tracked, true);
-        if each.iter().all(|fates| fates.is_within(Fates::UNTRACK)) {
-            each = walk(Tracking::Untracked, false);
-        } else if each.iter().any(|fates| fates.may(Fates::UNTRACK)) {
-            let is_open = each.iter().any(|fates| fates.doubt.is_open);
-            each = walk(Tracking::Unknown, false);
-            each[0].doubt.is_open |= is_open;
-        }
+        let each = fates_of(ruleset, traffic, &[handshake, later].concat());
         let mut finding = Finding {
             first: each[0],
             ..Finding::default()
@@ -109,6 +97,23 @@ impl Finding {
     fn is_refused(&self) -> bool {
         self.first.is_within(Fates::DROP) || self.first.is_within(Fates::REJECT)
     }
+}
+
+/// The fates of each kind of packet in a flow, which rules may keep from connection tracking.
+pub fn fates_of(ruleset: &Ruleset, traffic: &Traffic, kinds: &[(Way, Segment)]) -> Vec<Fates> {
+    let walk = |tracking, heeds_untrack| -> Vec<Fates> {
+        let packets = (kinds.iter()).map(|&(way, kind)| Packet::new(traffic, way, kind, tracking));
+        (packets.map(|packet| walk::fates(ruleset, &packet, heeds_untrack))).collect()
+    };
+    let mut each = walk(Tracking::Tracked, true);
+    if each.iter().all(|fates| fates.is_within(Fates::UNTRACK)) {
+        each = walk(Tracking::Untracked, false);
+    } else if each.iter().any(|fates| fates.may(Fates::UNTRACK)) {
+        let is_open = each.iter().any(|fates| fates.doubt.is_open);
+        each = walk(Tracking::Unknown, false);
+        each[0].doubt.is_open |= is_open;
+    }
+    each
 }
 
 /// Remembers its findings until the rules change.
@@ -249,7 +254,7 @@ pub fn barrier(ruleset: &Ruleset, ipv6: bool) -> Option<Filtering> {
     })
 }
 
-fn unreadable(ruleset: &Ruleset, ipv6: bool) -> Option<&Filtering> {
+pub fn unreadable(ruleset: &Ruleset, ipv6: bool) -> Option<&Filtering> {
     (ruleset.subsystems_for(ipv6).into_iter()).find_map(|it| it.unreadable.as_ref())
 }
 
@@ -269,8 +274,17 @@ fn to_port(local: SocketAddr, device: Device) -> Traffic {
     }
 }
 
-/// It leaves out the rule's number, which changes with every ban.
 fn describe(ruleset: &Ruleset, ipv6: bool, cause: Option<Cause>) -> Filtering {
+    describe_for("TCP", ruleset, ipv6, cause)
+}
+
+/// It leaves out the rule's number, which changes with every ban.
+pub fn describe_for(
+    protocol: &str,
+    ruleset: &Ruleset,
+    ipv6: bool,
+    cause: Option<Cause>,
+) -> Filtering {
     let text = cause.and_then(|cause| {
         let subsystem = ruleset.subsystems_for(ipv6)[usize::from(cause.subsystem)];
         let chain = &subsystem.chains.get(cause.chain as usize)?.name;
@@ -283,9 +297,9 @@ fn describe(ruleset: &Ruleset, ipv6: bool, cause: Option<Cause>) -> Filtering {
         };
         Some(match cause.is_policy {
             true if cause.kind == Fates::DROP => format!("{chain} drops by default"),
-            true => format!("{chain} may {verb} TCP"),
-            false => format!("{chain} has a rule that may {verb} TCP"),
+            true => format!("{chain} may {verb} {protocol}"),
+            false => format!("{chain} has a rule that may {verb} {protocol}"),
         })
     });
-    Filtering(text.unwrap_or_else(|| "the firewall may act on TCP".into()))
+    Filtering(text.unwrap_or_else(|| format!("the firewall may act on {protocol}")))
 }

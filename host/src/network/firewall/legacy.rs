@@ -347,6 +347,10 @@ impl Layout {
         let names = 4 * self.address_len;
         let name = |nth: usize| &entry.0[names + nth * libc::IFNAMSIZ..][..libc::IFNAMSIZ];
         let mut tests = Vec::new();
+        if let protocol @ 1.. = entry.u16_at(names + 4 * libc::IFNAMSIZ)? {
+            let test = Test::equal(Field::Protocol, &[protocol as u8]);
+            tests.push(test.inverted_if(inverts(INVERT_PROTOCOL)));
+        }
         for (field, value, mask, inversion) in [
             (
                 Field::Address(Side::Source),
@@ -378,11 +382,9 @@ impl Layout {
                 tests.push(Test::masked(field, mask, &value).inverted_if(inverts(inversion)));
             }
         }
-        let protocol = i32::from(entry.u16_at(names + 4 * libc::IFNAMSIZ)?);
-        let is_other = protocol != 0 && (protocol == libc::IPPROTO_TCP) == inverts(INVERT_PROTOCOL);
         let is_for_fragments =
             !self.is_ipv6() && (entry.0[self.flags] & FRAGMENT != 0) && !inverts(INVERT_FRAGMENT);
-        Some(match is_other || is_for_fragments {
+        Some(match is_for_fragments {
             true => vec![Test::Never],
             false => tests,
         })

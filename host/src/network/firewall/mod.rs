@@ -1,10 +1,11 @@
-//! What the kernel would filter, translate or encrypt of the TCP traffic that we take from it.
+//! What the kernel would filter, translate or encrypt of the traffic that we take from it.
 //!
 //! The readers (`nftables`, `legacy`, `ipset`, `ipsec`) make one [`Ruleset`]. `walk` follows a packet
-//! through it, and `judge` sums that up for a flow.
+//! through it, and `judge` sums that up for a TCP flow, as `datagrams` does for UDP.
 
 mod bits;
 pub mod conntrack;
+mod datagrams;
 mod expression;
 mod ipsec;
 mod ipset;
@@ -74,6 +75,7 @@ pub struct Firewall {
     /// The keeper's count, if the rules are its.
     keepers_version: Option<u64>,
     judge: Judge,
+    datagrams: datagrams::Judge,
     first_acting: Verdicts,
     barriers: Verdicts,
 }
@@ -99,6 +101,7 @@ impl Firewall {
             version: 0,
             keepers_version: None,
             judge: Judge::default(),
+            datagrams: datagrams::Judge::default(),
             first_acting: Verdicts::default(),
             barriers: Verdicts::default(),
         };
@@ -201,6 +204,7 @@ impl Firewall {
 
     fn note_change(&mut self) -> bool {
         (self.version, self.judge) = (self.version + 1, Judge::default());
+        self.datagrams = datagrams::Judge::default();
         self.barriers = [false, true].map(|ipv6| judge::barrier(&self.ruleset, ipv6));
         let verdicts = [false, true].map(|ipv6| judge::first_acting(&self.ruleset, ipv6));
         replace(&mut self.first_acting, verdicts)

@@ -8,6 +8,7 @@ use super::ruleset::{Field, Point, Side};
 /// The size of nftables' registers together.
 pub const LONGEST: usize = 64;
 const LOOPBACK: u32 = 1;
+const UDP_HEADER: usize = 8;
 
 // `NF_CT_STATE_*` and `IPS_*`.
 pub const INVALID: u32 = 1;
@@ -83,7 +84,7 @@ pub enum Way {
     Loopback,
 }
 
-/// The kinds of segment that a connection consists of.
+/// The kinds of segment that a connection consists of, and the kinds of datagram.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Segment {
     Syn,
@@ -91,6 +92,28 @@ pub enum Segment {
     /// Data and FINs too.
     Ack,
     Reset,
+    /// One of a flow that connection tracking has seen no answer in, or nothing of.
+    NewDatagram,
+    /// One of a flow that it has seen in both directions.
+    LaterDatagram,
+}
+
+impl Segment {
+    pub fn is_udp(self) -> bool {
+        matches!(self, Segment::NewDatagram | Segment::LaterDatagram)
+    }
+
+    /// Whether connection tracking calls it new, so that it may pass the chains that translate.
+    pub fn is_new(self) -> bool {
+        matches!(self, Segment::Syn | Segment::NewDatagram)
+    }
+
+    fn protocol(self) -> u8 {
+        match self.is_udp() {
+            true => libc::IPPROTO_UDP as u8,
+            false => libc::IPPROTO_TCP as u8,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -182,7 +205,7 @@ impl<'a> Packet<'a> {
             transport: [Byte::RANDOM; 20],
         };
         let partly = |value, unknown| Byte::partly(value, unknown, Doubt::RANDOM);
-        let protocol = Byte::known(libc::IPPROTO_TCP as u8);
+        let protocol = Byte::known(segment.protocol());
         let header = &mut packet.network;
         if traffic.ipv6 {
             (header[0], header[6]) = (partly(0x60, 0x0f), protocol);
@@ -203,6 +226,7 @@ impl<'a> Packet<'a> {
             Segment::SynAck => partly(SYN | ACK, ECN),
             Segment::Ack => partly(ACK, FIN | PSH | ECN),
             Segment::Reset => partly(RST, ACK),
+            Segment::NewDatagram | Segment::LaterDatagram => Byte::RANDOM,
         };
         packet
     }
@@ -236,13 +260,19 @@ impl<'a> Packet<'a> {
                     ..header(&self.network[..if ipv6 { 40 } else { 20 }], at, len)
                 }
             }
+            Field::Transport { at, len } if self.segment.is_udp() => {
+                header(&self.transport[..UDP_HEADER], at, len)
+            }
             Field::Transport { at, len } => header(&self.transport, at, len),
             Field::Address(side) => self.address(side),
             Field::Family if ipv6 => Reading::known(&[libc::NFPROTO_IPV6 as u8]),
             Field::Family => Reading::known(&[libc::NFPROTO_IPV4 as u8]),
             Field::EtherType if ipv6 => Reading::known(&(libc::ETH_P_IPV6 as u16).to_be_bytes()),
             Field::EtherType => Reading::known(&(libc::ETH_P_IP as u16).to_be_bytes()),
-            Field::Protocol => Reading::known(&[libc::IPPROTO_TCP as u8]),
+            Field::Protocol => Reading::known(&[self.segment.protocol()]),
+            Field::PacketType if self.way == Way::In && self.is_group(Side::Destination) => {
+                Reading::known(&[libc::PACKET_MULTICAST])
+            }
             Field::PacketType if self.way == Way::In => Reading::known(&[libc::PACKET_HOST]),
             Field::PacketType => Reading::random(1),
             Field::Mark => Reading::number(0),
@@ -254,7 +284,7 @@ impl<'a> Packet<'a> {
                 u32::from_ne_bytes([index.min(1) as u8, 0, 0, 0])
             }),
             Field::State => match tracking {
-                Tracking::Tracked if self.segment == Segment::Syn => Reading::number(NEW),
+                Tracking::Tracked if self.segment.is_new() => Reading::number(NEW),
                 Tracking::Tracked => Reading::number(ESTABLISHED),
                 Tracking::Untracked => Reading::number(UNTRACKED),
                 Tracking::Unknown => Reading::random(4),
@@ -274,6 +304,10 @@ impl<'a> Packet<'a> {
 
     fn is_local(&self, side: Side) -> bool {
         (side == Side::Source) == (self.way == Way::Out)
+    }
+
+    fn is_group(&self, side: Side) -> bool {
+        self.end(side).address.is_some_and(|it| it.is_multicast())
     }
 
     fn end(&self, side: Side) -> End {
@@ -321,11 +355,20 @@ impl<'a> Packet<'a> {
     }
 
     fn address_type(&self, side: Side) -> Reading {
+        const MULTICAST: [u8; 4] = (libc::RTN_MULTICAST as u32).to_ne_bytes();
         match self.traffic.route_back {
+            _ if self.is_group(side) => Reading::known(&MULTICAST),
             _ if self.is_local(side) => Reading::number(libc::RTN_LOCAL.into()),
-            Some(0) => Reading::random(4),
+            // A ring sends a datagram only by a unicast route.
+            _ if self.segment.is_udp() && self.way == Way::Out => {
+                Reading::number(libc::RTN_UNICAST.into())
+            }
+            Some(0) => Reading {
+                never: Some(&MULTICAST),
+                ..Reading::random(4)
+            },
             Some(_) => Reading::number(libc::RTN_UNICAST.into()),
-            None => Reading::open(4, None),
+            None => Reading::open(4, Some(&MULTICAST)),
         }
     }
 

@@ -10,7 +10,7 @@ use super::conntrack::{Order, Tracked};
 use super::packet::Device;
 use super::{Filtering, Judgement, Packets};
 use crate::keeper::Session;
-use crate::network::{Network, NoRoute, RouteQuery};
+use crate::network::{Network, NoRoute, Route, RouteQuery};
 
 impl Network {
     /// Whether any packet meets a rule. If not, every judgement is [`Judgement::Accepted`].
@@ -42,7 +42,7 @@ impl Network {
         let mut judge = std::mem::take(&mut self.firewall.judge);
         let judgement = judge.flow(&ruleset, (flow, mark), device, packets, || match packets {
             Packets::Connecting => Some(interface),
-            _ => self.route_back(flow, interface),
+            _ => self.route_back(flow.local.ip(), flow.remote.ip(), interface, Network::route),
         });
         (self.firewall.ruleset, self.firewall.judge) = (ruleset, judge);
         judgement
@@ -64,6 +64,30 @@ impl Network {
             }
             None => gone(),
         }
+    }
+
+    /// Fails unless the firewall and IPsec would pass every datagram between two ends untouched, in
+    /// both directions, whether or not connection tracking knows the flow. It judges whole datagrams.
+    ///
+    /// A `local` group is only received, and a `remote` one is only sent to. `None` stands for any
+    /// unicast peer, an unspecified address for any unicast one, and port 0 for any port.
+    pub fn judge_datagrams(
+        &mut self,
+        interface: u32,
+        local: SocketAddr,
+        remote: Option<SocketAddr>,
+    ) -> Result<(), Filtering> {
+        if !self.has_firewall() {
+            return Ok(());
+        }
+        let device = self.device(interface).ok_or_else(interface_gone)?;
+        let ruleset = std::mem::take(&mut self.firewall.ruleset);
+        let mut judge = std::mem::take(&mut self.firewall.datagrams);
+        let outcome = judge.ends(&ruleset, device, (local, remote), |local, remote| {
+            self.route_back(local, remote, interface, Network::route_datagrams)
+        });
+        (self.firewall.ruleset, self.firewall.datagrams) = (ruleset, judge);
+        outcome
     }
 
     /// A flow's entry in connection tracking, if the rules use that.
@@ -118,14 +142,20 @@ impl Network {
     }
 
     /// A route by another interface may be one of several paths, so it leaves the question open.
-    fn route_back(&mut self, flow: &Flow, interface: u32) -> Option<u32> {
-        let is_scoped = matches!(flow.remote.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local());
+    fn route_back(
+        &mut self,
+        local: IpAddr,
+        remote: IpAddr,
+        interface: u32,
+        route: fn(&mut Network, &RouteQuery) -> Result<Route, NoRoute>,
+    ) -> Option<u32> {
+        let is_scoped = matches!(remote, IpAddr::V6(ip) if ip.is_unicast_link_local());
         let query = RouteQuery {
-            source: Some(flow.local.ip()),
+            source: (!local.is_multicast()).then_some(local),
             interface: is_scoped.then_some(interface),
-            ..RouteQuery::to(flow.remote.ip())
+            ..RouteQuery::to(remote)
         };
-        match self.route(&query) {
+        match route(self, &query) {
             Ok(route) => (route.interface == interface).then_some(interface),
             Err(NoRoute::Unreachable) => Some(0),
             Err(_) => None,
@@ -134,5 +164,9 @@ impl Network {
 }
 
 fn gone() -> Judgement {
-    Judgement::Kernel(Filtering("its interface is gone".into()))
+    Judgement::Kernel(interface_gone())
+}
+
+fn interface_gone() -> Filtering {
+    Filtering("its interface is gone".into())
 }

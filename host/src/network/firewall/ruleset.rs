@@ -352,6 +352,11 @@ impl Field {
     }
 }
 
+/// The ports of a translation that changes only the address.
+pub const SAME_PORT: RangeInclusive<u16> = 0..=u16::MAX;
+/// The ports of one that takes them from a map, or that we cannot read.
+pub const ANY_PORT: RangeInclusive<u16> = 1..=u16::MAX;
+
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Action {
     Accept,
@@ -363,7 +368,7 @@ pub enum Action {
     Jump(u32),
     Goto(u32),
     Untrack,
-    /// With the ports that it may give a destination.
+    /// With the ports that it may give a destination, or [`SAME_PORT`].
     Translate(Option<RangeInclusive<u16>>),
     FillSet(u32),
     FillIpset(u16),

@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::bits::{self, Byte, Doubt, Truth};
-use super::packet::{LONGEST, Packet, Reading, Segment, Tracking, Way};
+use super::packet::{LONGEST, Packet, Reading, Tracking, Way};
 use super::ruleset::{
     Action, Field, Found, Hook, Point, Rejection, Rule, Ruleset, Step, Subsystem, Test,
 };
@@ -135,6 +135,26 @@ pub fn fates(ruleset: &Ruleset, packet: &Packet, heeds_untrack: bool) -> Fates {
     fates.settled()
 }
 
+/// Whether a rule that translates might match a packet before routing, wherever the rule stands.
+pub fn may_translate(
+    ruleset: &Ruleset,
+    subsystem: &Subsystem,
+    rule: &Rule,
+    packet: &Packet,
+) -> bool {
+    let hook = Hook {
+        point: Point::Prerouting,
+        priority: Point::Prerouting.nat_priority(),
+        ipv6: None,
+        devices: Vec::new(),
+        is_nat: true,
+        chain: 0,
+        policy: Action::Accept,
+    };
+    let fates = Walk::new(ruleset, (0, subsystem), &hook, packet, false).rule(rule, (0, false));
+    !fates.is_within(Fates::CONTINUE)
+}
+
 fn passes(packet: &Packet, hook: &Hook) -> bool {
     let is_on_way = match packet.way {
         Way::In => hook.point.is_incoming(),
@@ -150,7 +170,7 @@ fn passes(packet: &Packet, hook: &Hook) -> bool {
         _ => true,
     };
     let is_first = match packet.tracking {
-        Tracking::Tracked => packet.segment == Segment::Syn,
+        Tracking::Tracked => packet.segment.is_new(),
         Tracking::Untracked => false,
         Tracking::Unknown => true,
     };

@@ -5,7 +5,7 @@
 use std::ops::RangeInclusive;
 
 use super::packet::{ESTABLISHED, INVALID, NEW, UNTRACKED};
-use super::ruleset::{Action, Field, Rejection, Rule, Side, Step, Test};
+use super::ruleset::{ANY_PORT, Action, Field, Rejection, Rule, SAME_PORT, Side, Step, Test};
 use crate::network::netlink::Value;
 
 const SIDES: [Side; 2] = [Side::Source, Side::Destination];
@@ -48,6 +48,7 @@ impl Extension<'_> {
         Some(match (self.name, self.revision) {
             (b"comment", _) => Vec::new(),
             (b"tcp", 0) => self.tcp()?,
+            (b"udp", 0) => self.both_ports(self.byte(8)?)?,
             (b"multiport", 1) => vec![self.multiport()?],
             (b"conntrack", 1..=3) => self.conntrack()?,
             (b"state", 0) => vec![Test::has_any(Field::State, self.info.u32()?)],
@@ -89,14 +90,19 @@ impl Extension<'_> {
         ))
     }
 
+    /// `xt_tcp` and `xt_udp` start alike.
+    fn both_ports(&self, inversions: u8) -> Option<Vec<Test>> {
+        Some(vec![
+            (self.ports(Side::Destination, 4, 6)?).inverted_if(inversions & 2 != 0),
+            (self.ports(Side::Source, 0, 2)?).inverted_if(inversions & 1 != 0),
+        ])
+    }
+
     fn tcp(&self) -> Option<Vec<Test>> {
         let [option, mask, flags, inversions] = self.info.bytes_at(8)?;
         let flags = Test::masked(Field::Transport { at: 13, len: 1 }, &[mask], &[flags]);
-        let mut tests = vec![
-            (self.ports(Side::Destination, 4, 6)?).inverted_if(inversions & 2 != 0),
-            (self.ports(Side::Source, 0, 2)?).inverted_if(inversions & 1 != 0),
-            flags.inverted_if(inversions & 4 != 0),
-        ];
+        let mut tests = self.both_ports(inversions)?;
+        tests.push(flags.inverted_if(inversions & 4 != 0));
         tests.extend((option != 0).then_some(Test::Maybe));
         Some(tests)
     }
@@ -155,7 +161,9 @@ impl Extension<'_> {
                 0 => continue,
                 // In IPv6 a local address is unicast too, and several types do not mean "any of".
                 _ if self.ipv6 && !types.is_power_of_two() => Test::Maybe,
-                _ if self.ipv6 && types == 1 << libc::RTN_UNICAST => Test::Never.inverted_if(true),
+                _ if self.ipv6 && types == 1 << libc::RTN_UNICAST => {
+                    is(libc::RTN_MULTICAST).inverted_if(true)
+                }
                 _ => Test::Any((0..16).filter(|it| types >> it & 1 != 0).map(is).collect()),
             };
             tests.push(test.inverted_if(flags >> nth & 1 != 0));
@@ -222,7 +230,7 @@ impl Extension<'_> {
             (b"REJECT", 0) => self.reject()?,
             (b"SNAT" | b"MASQUERADE", _) => Action::Translate(None),
             (b"DNAT" | b"REDIRECT" | b"NETMAP", _) => {
-                Action::Translate(Some(self.translated_ports().unwrap_or(0..=u16::MAX)))
+                Action::Translate(Some(self.translated_ports().unwrap_or(ANY_PORT)))
             }
             (b"NOTRACK", _) => Action::Untrack,
             (b"CT", _) if self.info.u16_at(0)? & CT_NOTRACK != 0 => Action::Untrack,
@@ -263,7 +271,8 @@ impl Extension<'_> {
         let (flags_at, ports_at) = if is_old { (4, 16) } else { (0, 36) };
         let port = |at| self.info.bytes_at(at).map(u16::from_be_bytes);
         let ports = port(ports_at)?..=port(ports_at + 2)?;
-        (self.info.u32_at(flags_at)? & HAS_PORTS != 0).then_some(ports)
+        let has_ports = self.info.u32_at(flags_at)? & HAS_PORTS != 0;
+        Some(if has_ports { ports } else { SAME_PORT })
     }
 
     fn connmark(&self) -> Option<Step> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rustix::io::Errno;
 
 use super::table::{Entry, Parsed};
-use super::{NoRoute, Route, RouteQuery, Routing};
+use super::{NoRoute, Protocol, Route, RouteQuery, Routing};
 use crate::network::address::family_of;
 use crate::network::netlink::{Channel, Request};
 
@@ -16,7 +16,7 @@ const CAPACITY: usize = 4096;
 /// The kernel's answers since the tables last changed.
 #[derive(Default)]
 pub struct Answers {
-    remembered: HashMap<RouteQuery, Result<Route, NoRoute>>,
+    remembered: HashMap<(RouteQuery, Protocol), Result<Route, NoRoute>>,
     /// How many times the kernel was asked.
     pub asked: u64,
 }
@@ -29,17 +29,18 @@ impl Answers {
     pub fn get(
         &mut self,
         query: &RouteQuery,
+        protocol: Protocol,
         routing: &Routing,
         kernel: &mut Channel,
     ) -> Result<Route, NoRoute> {
-        if let Some(reason) = routing.per_socket_rule(query) {
+        if let Some(reason) = routing.per_socket_rule(query, protocol) {
             return Err(reason);
         }
-        if let Some(&answer) = self.remembered.get(query) {
+        if let Some(&answer) = self.remembered.get(&(*query, protocol)) {
             return answer;
         }
         self.asked += 1;
-        let answer = ask(kernel, query).and_then(|entry| {
+        let answer = ask(kernel, query, protocol).and_then(|entry| {
             entry.carries_unicast()?;
             let source = query.source.or(entry.preferred_source);
             let source = source.filter(|source| !source.is_unspecified());
@@ -56,13 +57,19 @@ impl Answers {
             if self.remembered.len() == CAPACITY {
                 self.forget();
             }
-            self.remembered.insert(*query, answer);
+            self.remembered.insert((*query, protocol), answer);
         }
         answer
     }
 }
 
-fn ask(kernel: &mut Channel, query: &RouteQuery) -> Result<Entry, NoRoute> {
+/// Never remembered: the kernel announces neither what it learns of a path, nor that this expires.
+pub fn path_mtu(kernel: &mut Channel, query: &RouteQuery, routing: &Routing) -> Option<u32> {
+    let (entry, to) = (ask(kernel, query, Protocol::Udp).ok()?, query.destination);
+    Some(routing.route_by(&entry, to, to)?.mtu)
+}
+
+fn ask(kernel: &mut Channel, query: &RouteQuery, protocol: Protocol) -> Result<Entry, NoRoute> {
     let host_len = if query.destination.is_ipv6() { 128 } else { 32 };
     let source_len = query.source.map_or(0, |_| host_len);
     let mut header = [0; 12];
@@ -74,7 +81,7 @@ fn ask(kernel: &mut Channel, query: &RouteQuery) -> Result<Entry, NoRoute> {
     ]);
     let mut request = Request::new(libc::RTM_GETROUTE, 0, &header)
         .with_address(libc::RTA_DST, query.destination)
-        .with(RTA_IP_PROTO, &[libc::IPPROTO_TCP as u8]);
+        .with(RTA_IP_PROTO, &[protocol as u8]);
     if let Some(source) = query.source {
         request = request.with_address(libc::RTA_SRC, source);
     }

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 
 use super::rule::{Action, Applies};
 use super::table::Entry;
-use super::{NoRoute, Route, RouteQuery, Routing};
+use super::{NoRoute, Protocol, Route, RouteQuery, Routing};
 use crate::network::neighbour::{Neighbour, Neighbours};
 
 /// The most that an IP header's length field can say.
@@ -28,13 +28,18 @@ impl From<NoRoute> for Miss {
 }
 
 impl Routing {
-    pub fn lookup(&self, query: &RouteQuery, neighbours: &Neighbours) -> Result<Route, Miss> {
+    pub fn lookup(
+        &self,
+        query: &RouteQuery,
+        protocol: Protocol,
+        neighbours: &Neighbours,
+    ) -> Result<Route, Miss> {
         let ipv6 = query.destination.is_ipv6();
         let is_foreign = |source| !ipv6 && !self.owns(source);
         if query.source.is_some_and(is_foreign) {
             return Err(Miss::AskKernel);
         }
-        let (prefix_len, entry) = self.follow_rules(query)?;
+        let (prefix_len, entry) = self.follow_rules(query, protocol)?;
         // Until a rule is added, the kernel searches the local and main tables as one, and a longer
         // prefix in the main one wins. Nothing tells whether that is still so.
         if entry.kind == libc::RTN_LOCAL && !ipv6 && prefix_len < 32 {
@@ -55,11 +60,15 @@ impl Routing {
     }
 
     /// The first rule, if any, that could send sockets with these addresses different ways.
-    pub(super) fn per_socket_rule(&self, query: &RouteQuery) -> Option<NoRoute> {
+    pub(super) fn per_socket_rule(
+        &self,
+        query: &RouteQuery,
+        protocol: Protocol,
+    ) -> Option<NoRoute> {
         let rules = &self.rules[usize::from(query.destination.is_ipv6())];
         let rule = rules
             .iter()
-            .find(|rule| rule.applies(query) == Applies::PerSocket)?;
+            .find(|rule| rule.applies(query, protocol) == Applies::PerSocket)?;
         Some(NoRoute::PerSocketRule {
             priority: rule.priority,
         })
@@ -86,11 +95,11 @@ impl Routing {
         self.own_addresses.contains(&address)
     }
 
-    fn follow_rules(&self, query: &RouteQuery) -> Result<(u8, &Entry), Miss> {
+    fn follow_rules(&self, query: &RouteQuery, protocol: Protocol) -> Result<(u8, &Entry), Miss> {
         let rules = &self.rules[usize::from(query.destination.is_ipv6())];
         let mut resume_at = 0;
         for rule in rules {
-            match rule.applies(query) {
+            match rule.applies(query, protocol) {
                 _ if rule.priority < resume_at => continue,
                 Applies::No => continue,
                 Applies::Yes => {}

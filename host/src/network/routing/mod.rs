@@ -15,7 +15,7 @@ use rustix::io::{Errno, Result};
 use super::address::Address;
 use super::link::Device;
 use super::netlink::{Channel, Message, Request};
-pub use kernel::Answers;
+pub use kernel::{Answers, path_mtu};
 pub use lookup::Miss;
 use rule::Rule;
 use source::Label;
@@ -53,6 +53,14 @@ impl RouteQuery {
     fn dscp(&self) -> u8 {
         self.tos & !0b11
     }
+}
+
+/// What policy rules know as `ipproto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+pub enum Protocol {
+    Tcp = libc::IPPROTO_TCP as u8,
+    Udp = libc::IPPROTO_UDP as u8,
 }
 
 /// The way to a destination.

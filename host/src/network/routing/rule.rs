@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rustix::io::Result;
 
-use super::{LOOPBACK_INDEX, RouteQuery, optional};
+use super::{LOOPBACK_INDEX, Protocol, RouteQuery, optional};
 use crate::network::address::Prefix;
 use crate::network::link::Device;
 use crate::network::netlink::{Channel, Message, Request, Value};
@@ -65,6 +65,7 @@ pub struct Rule {
     destination: Prefix,
     /// `Some(None)` names an interface that does not exist.
     outgoing: Option<Option<u32>>,
+    protocol: Option<u8>,
     has_tos: bool,
     for_vrf: bool,
     /// The verdict of the selectors that are the same for every query.
@@ -104,6 +105,7 @@ impl Rule {
             source: Prefix::default(),
             destination: Prefix::default(),
             outgoing: None,
+            protocol: None,
             has_tos: false,
             for_vrf: false,
             fixed: Applies::Yes,
@@ -141,7 +143,7 @@ impl Rule {
             inverted: flags & FIB_RULE_INVERT != 0,
             ..Rule::lookup(0)
         };
-        // Our packets are TCP, have no mark, and count as coming in from loopback.
+        // Our packets have no mark, and count as coming in from loopback.
         let (mut excluded, mut per_socket) = (false, false);
         let mut foreign = flags & FIB_RULE_FIND_SADDR != 0;
         for (kind, value) in attributes.attributes() {
@@ -152,7 +154,7 @@ impl Rule {
                 FRA_L3MDEV => rule.for_vrf = true,
                 FRA_IIFNAME => excluded |= index_of(value) != Some(LOOPBACK_INDEX),
                 FRA_FWMARK => excluded |= value.u32()? & number(FRA_FWMASK).unwrap_or(0) != 0,
-                FRA_IP_PROTO => excluded |= value.0 != [libc::IPPROTO_TCP as u8],
+                FRA_IP_PROTO => rule.protocol = value.0.first().copied(),
                 FRA_UID_RANGE | FRA_SPORT_RANGE | FRA_DPORT_RANGE => per_socket = true,
                 FRA_GOTO
                 | FRA_PRIORITY
@@ -174,16 +176,17 @@ impl Rule {
         Some(rule)
     }
 
-    pub fn applies(&self, query: &RouteQuery) -> Applies {
-        match self.selects(query) {
+    pub fn applies(&self, query: &RouteQuery, protocol: Protocol) -> Applies {
+        match self.selects(query, protocol) {
             Applies::Yes if self.inverted => Applies::No,
             Applies::No if self.inverted => Applies::Yes,
             other => other,
         }
     }
 
-    fn selects(&self, query: &RouteQuery) -> Applies {
+    fn selects(&self, query: &RouteQuery, protocol: Protocol) -> Applies {
         if self.fixed == Applies::No
+            || self.protocol.is_some_and(|only| only != protocol as u8)
             || !self.destination.contains(query.destination)
             || self
                 .outgoing
