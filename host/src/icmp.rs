@@ -1,9 +1,11 @@
-//! The ICMP errors that quote a TCP segment. Rings carry only TCP, so these come from the kernel.
+//! The ICMP errors that quote a TCP segment, or say that a datagram was too big. Rings carry no ICMP,
+//! so these come from the kernel. It reports UDP's other errors to the program's own socket.
 
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
-use libc::{BPF_ABS, BPF_B, BPF_IND, BPF_LD, BPF_LDX, BPF_MSH, sock_filter};
+use libc::{BPF_ABS, BPF_B, BPF_H, BPF_IND, BPF_LD, BPF_LDX, BPF_MSH, sock_filter};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, ipproto};
 use warmwire_ring::descriptor::Descriptor;
@@ -17,28 +19,39 @@ const LONGEST: usize = 1500;
 /// Keeps one call short during a flood. The socket stays readable for the rest.
 const MESSAGES_PER_DRAIN: usize = 256;
 const TCP: u32 = libc::IPPROTO_TCP as u32;
+const UDP: u32 = libc::IPPROTO_UDP as u32;
+/// Where an error's quotation starts.
+const QUOTE: u32 = 8;
+/// Where the quoted protocol is, for IPv4 and IPv6.
+const PROTOCOL: [u32; 2] = [QUOTE + 9, QUOTE + 6];
 
 /// Sees the packet from its IP header on.
-const FILTER_V4: [sock_filter; 9] = [
+const FILTER_V4: [sock_filter; 13] = [
     statement(BPF_LDX | BPF_B | BPF_MSH, 0),
+    statement(BPF_LD | BPF_H | BPF_IND, 0),
+    if_equal(3 << 8 | 4, 0, 2), // fragmentation needed
+    statement(BPF_LD | BPF_B | BPF_IND, PROTOCOL[0]),
+    if_equal(UDP, 6, 5),
     statement(BPF_LD | BPF_B | BPF_IND, 0),
     if_equal(3, 2, 0),  // destination unreachable
     if_equal(11, 1, 0), // time exceeded
     if_equal(12, 0, 3), // parameter problem
-    statement(BPF_LD | BPF_B | BPF_IND, 8 + 9),
+    statement(BPF_LD | BPF_B | BPF_IND, PROTOCOL[0]),
     if_equal(TCP, 0, 1),
     PASS,
     DROP,
 ];
 
 /// Sees the packet from its ICMPv6 header on.
-const FILTER_V6: [sock_filter; 9] = [
+const FILTER_V6: [sock_filter; 11] = [
     statement(BPF_LD | BPF_B | BPF_ABS, 0),
-    if_equal(1, 3, 0), // destination unreachable
-    if_equal(2, 2, 0), // packet too big
+    if_equal(2, 0, 2), // packet too big
+    statement(BPF_LD | BPF_B | BPF_ABS, PROTOCOL[1]),
+    if_equal(UDP, 5, 4),
+    if_equal(1, 2, 0), // destination unreachable
     if_equal(3, 1, 0), // time exceeded
     if_equal(4, 0, 3), // parameter problem
-    statement(BPF_LD | BPF_B | BPF_ABS, 8 + 6),
+    statement(BPF_LD | BPF_B | BPF_ABS, PROTOCOL[1]),
     if_equal(TCP, 0, 1),
     PASS,
     DROP,
@@ -65,8 +78,13 @@ impl Listener {
         self.sockets.iter().map(AsRawFd::as_raw_fd).collect()
     }
 
-    /// Passes on the errors that have arrived. Never waits.
-    pub fn drain(&self, mut each: impl FnMut(Icmp<'_>)) {
+    /// Passes on the errors about TCP that have arrived. Never waits.
+    pub fn drain(&self, each: impl FnMut(Icmp<'_>)) {
+        self.drain_all(each, |_| {});
+    }
+
+    /// The same, and gives `too_big` the destination of each datagram that exceeded its path's MTU.
+    pub fn drain_all(&self, mut each: impl FnMut(Icmp<'_>), mut too_big: impl FnMut(IpAddr)) {
         let mut buffer = [0; LONGEST];
         for (socket, v6) in self.sockets.iter().zip([false, true]) {
             for _ in 0..MESSAGES_PER_DRAIN {
@@ -81,12 +99,23 @@ impl Listener {
                 } else {
                     verified_v4(packet)
                 };
-                if let Some(message) = message {
+                let Some(message) = message else { continue };
+                if message.get(PROTOCOL[usize::from(v6)] as usize) != Some(&(UDP as u8)) {
                     each(Icmp { v6, message });
+                } else if let Some(destination) = quoted_destination(message, v6) {
+                    too_big(destination);
                 }
             }
         }
     }
+}
+
+fn quoted_destination(message: &[u8], v6: bool) -> Option<IpAddr> {
+    let header = message.get(QUOTE as usize..)?;
+    Some(match v6 {
+        false => (*header.get(16..)?.first_chunk::<4>()?).into(),
+        true => (*header.get(24..)?.first_chunk::<16>()?).into(),
+    })
 }
 
 fn verified_v4(packet: &[u8]) -> Option<&[u8]> {

@@ -1,9 +1,12 @@
-//! ICMP errors about TCP, and no others, reach a process that has dropped its privileges.
+//! ICMP errors about TCP or a datagram's size, and no others, reach a process that has dropped its privileges.
 
 use std::io::ErrorKind;
-use std::net::{TcpStream, UdpSocket};
+use std::net::{IpAddr, TcpStream, UdpSocket};
+use std::os::fd::BorrowedFd;
 
-use warmwire_harness::wait_until;
+use warmwire_harness::{PATIENCE, Routed, time_limit, wait_until};
+use warmwire_host::keeper::Door;
+use warmwire_host::network::{Network, RouteQuery};
 
 use crate::rig::*;
 
@@ -40,6 +43,49 @@ fn only_errors_that_quote_tcp_are_passed_on() {
             };
             assert_eq!((*v6, &message[..2]), (remote.is_ipv6(), &kind[..]));
             assert_eq!(message[quoted_port..][..2], 7000_u16.to_be_bytes());
+        }
+    });
+}
+
+#[test]
+fn a_datagram_that_is_too_big_is_reported_and_lowers_the_path_mtu() {
+    let _limit = time_limit(2 * PATIENCE);
+    let net = Routed::new();
+    let (v4, v6) = (Routed::SERVER_V4, Routed::SERVER_V6);
+    net.router.sh(&format!(
+        "ip route add {v4} dev to-server mtu lock 1300; ip route add {v6} dev to-server mtu lock 1300"
+    ));
+    net.client.enter(|| {
+        let session = Door::launch(&launcher()).unwrap().enter().unwrap();
+        let (listener, mut network) = (
+            unprivileged(|| session.icmp()).unwrap(),
+            Network::open().unwrap(),
+        );
+        for remote in [IpAddr::from(v4), v6.into()] {
+            let (udp, query) = (UdpSocket::bind("[::]:0").unwrap(), RouteQuery::to(remote));
+            udp.set_read_timeout(Some(PATIENCE)).unwrap();
+            udp.connect((remote, 7000)).unwrap();
+            udp.send(b"x").unwrap();
+            assert_fails(udp.recv(&mut [0]), ErrorKind::ConnectionRefused);
+            // That error has not even woken us.
+            for fd in listener.descriptors() {
+                // SAFETY: the listener keeps it open.
+                assert_eq!(
+                    rustix::io::ioctl_fionread(unsafe { BorrowedFd::borrow_raw(fd) }),
+                    Ok(0)
+                );
+            }
+            assert_eq!(network.path_mtu(&query), Some(1500));
+
+            udp.send(&[0; 1400]).unwrap();
+            assert_eq!(
+                udp.recv(&mut [0]).unwrap_err().raw_os_error(),
+                Some(libc::EMSGSIZE)
+            );
+            let mut destinations = Vec::new();
+            listener.drain_all(|icmp| panic!("{icmp:?}"), |it| destinations.push(it));
+            assert_eq!(destinations, [remote]);
+            assert_eq!(network.path_mtu(&query), Some(1300));
         }
     });
 }

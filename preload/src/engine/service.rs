@@ -216,7 +216,10 @@ impl Worker {
                 engine.host.refresh_network();
                 engine.follow_network(false);
             }
-            Topic::Icmp => (engine.icmp.lock()).drain(|message| process.tell(Event::Icmp(message))),
+            Topic::Icmp => (engine.icmp.lock()).drain_all(
+                |message| process.tell(Event::Icmp(message)),
+                |destination| process.tell(Event::PathMtu { destination }),
+            ),
             Topic::RingFault => self.sweep(),
             Topic::KeeperGone => engine.on_keeper_death(),
             Topic::Transport => process.tell(Event::Signalled),

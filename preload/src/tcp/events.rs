@@ -42,6 +42,7 @@ pub fn handle(tcp: &Tcp, event: Event) {
                 state.stack.handle_icmp(port.now, message);
             }
         }
+        Event::PathMtu { .. } => {}
         Event::LaneClosed(lane, reason) => {
             if let Some(lane) = tcp.lane(lane.index) {
                 lane.shut_down(reason);

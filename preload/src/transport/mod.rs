@@ -124,6 +124,11 @@ pub enum Event<'a> {
     /// Have the kernel confirm each next hop, which sees none of our traffic.
     ConfirmNeighbours,
     Icmp(Icmp<'a>),
+    /// A router says that a datagram was too big. It may be forged, and the kernel may not have acted
+    /// on it yet, so ask [`Host::path_mtu`] before the next one is sent there.
+    PathMtu {
+        destination: std::net::IpAddr,
+    },
     /// The lane takes no more sockets. Hand off those that it has, and remove its rules.
     LaneClosed(&'a Lane, Reason),
     /// A closed lane has given its ring back to the kernel.
