@@ -13,7 +13,8 @@ use rustix::net::{
 };
 use serde::Serialize;
 
-const MOST_DESCRIPTORS: usize = 4;
+/// The kernel's `SCM_MAX_FD`.
+const MOST_DESCRIPTORS: usize = 253;
 const CONTROL_LEN: usize = rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS));
 /// Far above the buffers of any connection.
 const LONGEST: usize = 1 << 30;

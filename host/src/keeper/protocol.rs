@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use thiserror::Error;
-use warmwire_ring::{DeviceRule, PortRange};
+use warmwire_ring::{DatagramRule, DeviceRule, PortRange};
 use warmwire_stack::{Flow, Snapshot};
 
 use super::silence::{Action, Item, Names, Outlet};
@@ -66,7 +66,8 @@ pub enum Request<'a> {
     /// Comes with the socket.
     Hold,
     Release(Hold),
-    /// With the interface of the ring that they are for, or zero.
+    /// With the interface of the ring that they are for, or zero. Comes with the UDP sockets that
+    /// prove the right to the items for datagrams.
     Add(Action, Cow<'a, [Item]>, u32),
     Remove(Action, Cow<'a, [Item]>),
     /// Comes with the socket.
@@ -100,6 +101,8 @@ pub enum Request<'a> {
     OpenOutlet(u32),
     CloseOutlet(Outlet),
     Carried(Cow<'a, [Flow]>),
+    /// Comes with UDP sockets, as `Add` does, and then a verbs device's command descriptor.
+    DatagramDeviceRule(DeviceRule<DatagramRule>),
 }
 
 /// A request on the second line. A large block takes a while, and must not hold up the first.
@@ -145,6 +148,8 @@ pub enum Refusal {
     NotHeld(u16),
     #[error("not a bound TCP socket of the keeper's network namespace")]
     NotBound,
+    #[error("no UDP socket that was shown is bound to port {0} on that address and interface")]
+    NotShown(u16),
     #[error("silencing the kernel needs CAP_NET_ADMIN and nftables")]
     CannotSilence,
     #[error("no port in net.ipv4.ip_local_port_range is free")]
@@ -169,7 +174,9 @@ impl From<Refusal> for io::Error {
         let kind = match refusal {
             Refusal::Kernel(errno) => return io::Error::from_raw_os_error(errno),
             Refusal::Malformed | Refusal::NotBound => ErrorKind::InvalidInput,
-            Refusal::NotHeld(_) | Refusal::CannotSilence => ErrorKind::PermissionDenied,
+            Refusal::NotHeld(_) | Refusal::NotShown(_) | Refusal::CannotSilence => {
+                ErrorKind::PermissionDenied
+            }
             Refusal::NoPorts => ErrorKind::AddrInUse,
             Refusal::NoDescriptors | Refusal::TooMany => ErrorKind::QuotaExceeded,
         };

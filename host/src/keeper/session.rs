@@ -11,7 +11,7 @@ use rustix::net::{self, Shutdown};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use warmwire_ring::descriptor::Descriptor;
-use warmwire_ring::{DeviceRule, Interface, PortRange, Rule};
+use warmwire_ring::{DatagramRule, DeviceRule, Interface, PortRange, Rule};
 use warmwire_stack::{Flow, Snapshot};
 
 use super::Ledger;
@@ -24,6 +24,9 @@ use crate::icmp;
 use crate::network::netlink::Subscription;
 use crate::network::{Filtering, Rejection, Ruleset, Tracked, conntrack};
 use crate::takeover::Mode;
+
+/// A message holds 253 descriptors, and one may be a device's.
+const MOST_SOCKETS: usize = 250;
 
 /// A process's line to the keeper. All that it made ends with it. A forked child must leak it.
 ///
@@ -233,15 +236,85 @@ impl Session {
         self.remove(Action::Divert(outlet), &exemptions(flows))
     }
 
+    /// Keeps the datagrams that match from the kernel's UDP, on one interface: all rules or none,
+    /// counted as in [`silence`](Self::silence). Fragments pass, and groups are skipped.
+    ///
+    /// `sockets`, 250 at most, are UDP sockets that are bound to the rules' ports. A connected one
+    /// proves only its own flow. The keeper has closed its copies on return.
+    ///
+    /// Fails with [`ErrorKind::AddrInUse`] if another session has one of the rules.
+    pub fn silence_datagrams(
+        &self,
+        interface: u32,
+        sockets: &[BorrowedFd<'_>],
+        rules: &[DatagramRule],
+    ) -> io::Result<()> {
+        match &silenced_datagrams(interface, rules)[..] {
+            [] => Ok(()),
+            items => self.add_showing(sockets, Action::Silence, items, interface),
+        }
+    }
+
+    /// Undoes [`silence_datagrams`](Self::silence_datagrams), ignoring unknown rules.
+    pub fn unsilence_datagrams(&self, interface: u32, rules: &[DatagramRule]) -> io::Result<()> {
+        match &silenced_datagrams(interface, rules)[..] {
+            [] => Ok(()),
+            items => self.remove(Action::Silence, items),
+        }
+    }
+
+    /// Like [`silence_datagrams`](Self::silence_datagrams), but sends the frames to the outlet's
+    /// ring. It gets copies of a group's, and needs no socket for those.
+    pub fn divert_datagrams(
+        &self,
+        outlet: Outlet,
+        sockets: &[BorrowedFd<'_>],
+        rules: &[DatagramRule],
+    ) -> io::Result<()> {
+        let items = Item::from_datagram_rules(outlet.interface(), rules);
+        self.add_showing(sockets, Action::Divert(outlet), &items, 0)
+    }
+
+    /// Undoes [`divert_datagrams`](Self::divert_datagrams), ignoring unknown rules.
+    pub fn undivert_datagrams(&self, outlet: Outlet, rules: &[DatagramRule]) -> io::Result<()> {
+        let items = Item::from_datagram_rules(outlet.interface(), rules);
+        self.remove(Action::Divert(outlet), &items)
+    }
+
+    /// Like [`install`](Self::install), for the rules that `sockets` would let it divert.
+    pub fn install_datagrams(
+        &self,
+        device: BorrowedFd<'_>,
+        sockets: &[BorrowedFd<'_>],
+        rule: &DeviceRule<DatagramRule>,
+    ) -> io::Result<u32> {
+        let descriptors = [few_enough(sockets)?, &[device]].concat();
+        let request = Request::DatagramDeviceRule(*rule);
+        Ok(self.main.call(&request, &descriptors)?.0)
+    }
+
     fn add(&self, action: Action, items: &[Item], interface: u32) -> io::Result<()> {
+        self.add_showing(&[], action, items, interface)
+    }
+
+    fn add_showing(
+        &self,
+        sockets: &[BorrowedFd<'_>],
+        action: Action,
+        items: &[Item],
+        interface: u32,
+    ) -> io::Result<()> {
         let mut silencer = lock(&self.silencer);
         let silencer = silencer.as_mut().ok_or(Refusal::CannotSilence)?;
-        match self
-            .main
-            .call(&Request::Add(action, items.into(), interface), &[])
-        {
+        match self.main.call(
+            &Request::Add(action, items.into(), interface),
+            few_enough(sockets)?,
+        ) {
             Ok(((), _)) => silencer.note_added(action, items),
-            Err(error) if is_gone(&error) => silencer.add(action, items).map_err(|_| error)?,
+            // Only the keeper can judge the sockets.
+            Err(error) if is_gone(&error) && sockets.is_empty() => {
+                silencer.add(action, items).map_err(|_| error)?
+            }
             Err(error) => return Err(error),
         }
         Ok(())
@@ -323,7 +396,7 @@ impl Session {
         self.forwarder.forward(interface, ip_packet)
     }
 
-    /// Starts listening for ICMP errors about TCP.
+    /// Starts listening for ICMP errors about TCP, and about the size of datagrams.
     pub fn icmp(&self) -> io::Result<icmp::Listener> {
         icmp::Listener::new(match icmp::open_sockets() {
             Err(Errno::PERM) => self.main.call::<()>(&Request::IcmpSockets, &[])?.1,
@@ -460,6 +533,21 @@ pub(super) fn unreachable(error: Errno) -> io::Error {
         Errno::TIMEDOUT => io::Error::new(ErrorKind::TimedOut, "the keeper does not answer"),
         _ => error.into(),
     }
+}
+
+fn silenced_datagrams(interface: u32, rules: &[DatagramRule]) -> Vec<Item> {
+    let mut items = Item::from_datagram_rules(interface, rules);
+    items.retain(|item| item.suits(Action::Silence));
+    items
+}
+
+fn few_enough<'a, 'b>(sockets: &'a [BorrowedFd<'b>]) -> io::Result<&'a [BorrowedFd<'b>]> {
+    (sockets.len() <= MOST_SOCKETS)
+        .then_some(sockets)
+        .ok_or_else(|| {
+            let cause = format!("the keeper can be shown {MOST_SOCKETS} sockets at a time");
+            io::Error::new(ErrorKind::InvalidInput, cause)
+        })
 }
 
 fn exemptions(flows: &[Flow]) -> Vec<Item> {

@@ -1,6 +1,7 @@
 //! The keeper and the hand-off, against kernel peers in network namespaces.
 
 mod checkpoint;
+mod datagrams;
 mod diag;
 mod fidelity;
 mod forward;

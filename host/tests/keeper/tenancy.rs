@@ -179,7 +179,7 @@ fn later_sessions_get_an_outlet_or_are_told_to_bind() {
 }
 
 /// A diverted ring, whose rules the test sets through the session.
-fn diverted_ring(session: &Session) -> (Outlet, Opened) {
+pub fn diverted_ring(session: &Session) -> (Outlet, Opened) {
     struct NoRules;
     impl Steering for NoRules {
         fn add(&mut self, _: &[Rule]) -> Result<(), SteerError> {

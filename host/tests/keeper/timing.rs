@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::CapabilitySet;
 use warmwire_host::keeper::Door;
+use warmwire_ring::DatagramRule;
 
 use crate::checkpoint;
 use crate::handoff::{freeze, placement};
@@ -119,6 +120,39 @@ fn flow_rules() {
                 session.unsilence(index, &rule(n)).unwrap();
                 opened.steering.remove(&rule(n));
             });
+        }
+    });
+    laps.print();
+}
+
+#[test]
+#[ignore = "a benchmark"]
+fn silencing_datagrams() {
+    let mut laps = Laps::default();
+    with_session(|_, session| {
+        let index = eth0().index;
+        for (standing, names) in [
+            (0, ["add", "remove"]),
+            (10_000, ["add beside 10,000", "remove beside 10,000"]),
+        ] {
+            for port in (20_000..20_000 + standing).chain(5000..5201) {
+                let socket = std::net::UdpSocket::bind(("::", port)).unwrap();
+                let rules = FAMILIES.map(|(ip, _)| DatagramRule::Port {
+                    local: (ip, port).into(),
+                });
+                let add = || {
+                    session
+                        .silence_datagrams(index, &[socket.as_fd()], &rules)
+                        .unwrap()
+                };
+                if port >= 20_000 {
+                    add();
+                } else {
+                    laps.time(names[0], add);
+                    laps.time(names[1], || session.unsilence_datagrams(index, &rules))
+                        .unwrap();
+                }
+            }
         }
     });
     laps.print();

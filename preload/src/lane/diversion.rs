@@ -1,10 +1,11 @@
 //! The steering of a diverted ring, whose rules the keeper puts in the firewall.
 
 use std::collections::HashSet;
+use std::io;
 
-use warmwire_host::keeper::{Outlet, Session};
+use warmwire_host::keeper::Outlet;
 use warmwire_host::settings::Profile;
-use warmwire_ring::{Backend, Diversion, Rule, SteerError, Steering};
+use warmwire_ring::{Backend, DatagramRule, Diversion, Rule, SteerError, Steering};
 use warmwire_stack::Flow;
 
 use super::Host;
@@ -25,7 +26,7 @@ impl Host {
         Some(Diversion {
             ether_type: outlet.ether_type(),
             steering: Box::new(Diverter {
-                keeper: &self.keeper,
+                host: self,
                 outlet,
                 excluded: HashSet::new(),
             }),
@@ -34,7 +35,7 @@ impl Host {
 }
 
 struct Diverter {
-    keeper: &'static Session,
+    host: &'static Host,
     outlet: Outlet,
     /// The keeper counts exclusions, and a ring does not.
     excluded: HashSet<Flow>,
@@ -42,16 +43,23 @@ struct Diverter {
 
 impl Steering for Diverter {
     fn add(&mut self, rules: &[Rule]) -> Result<(), SteerError> {
-        (self.keeper.divert(self.outlet, rules)).map_err(|source| SteerError::Refused {
-            backend: Backend::Packet,
-            source,
-            cure: "see that the process's warmwire-keeper runs",
-        })
+        (self.host.keeper.divert(self.outlet, rules)).map_err(refused)
+    }
+
+    fn add_datagrams(&mut self, rules: &[DatagramRule]) -> Result<(), SteerError> {
+        let Host { keeper, proofs, .. } = self.host;
+        (proofs.show(|sockets| keeper.divert_datagrams(self.outlet, sockets, rules)))
+            .map_err(refused)
+    }
+
+    fn remove_datagrams(&mut self, rules: &[DatagramRule]) {
+        // If they stay, they end with the outlet.
+        let _ = self.host.keeper.undivert_datagrams(self.outlet, rules);
     }
 
     fn remove(&mut self, rules: &[Rule]) {
         // If they stay, their frames are passed on to the kernel.
-        let _ = self.keeper.undivert(self.outlet, rules);
+        let _ = self.host.keeper.undivert(self.outlet, rules);
     }
 
     fn exclude(&mut self, rules: &[Rule]) -> bool {
@@ -59,7 +67,7 @@ impl Steering for Diverter {
             .filter(|it| !self.excluded.contains(it))
             .collect();
         let new = Vec::from_iter(new);
-        let is_done = self.keeper.exclude(self.outlet, &new).is_ok();
+        let is_done = self.host.keeper.exclude(self.outlet, &new).is_ok();
         if is_done {
             self.excluded.extend(new);
         }
@@ -68,7 +76,7 @@ impl Steering for Diverter {
 
     fn include(&mut self, rules: &[Rule]) {
         let known: Vec<Flow> = flows(rules).filter(|it| self.excluded.remove(it)).collect();
-        if !known.is_empty() && self.keeper.include(self.outlet, &known).is_err() {
+        if !known.is_empty() && self.host.keeper.include(self.outlet, &known).is_err() {
             self.excluded.extend(known);
         }
     }
@@ -80,7 +88,18 @@ impl Steering for Diverter {
 
 impl Drop for Diverter {
     fn drop(&mut self) {
-        self.keeper.close_outlet(self.outlet);
+        self.host.keeper.close_outlet(self.outlet);
+    }
+}
+
+fn refused(source: io::Error) -> SteerError {
+    SteerError::Refused {
+        backend: Backend::Packet,
+        cure: match source.kind() {
+            io::ErrorKind::AddrInUse => "let only one preloaded process receive on that port",
+            _ => "see that the process's warmwire-keeper runs",
+        },
+        source,
     }
 }
 

@@ -94,6 +94,22 @@ impl Host {
         Ok(())
     }
 
+    /// Whether a ring may carry [these datagrams](Network::judge_datagrams), by the rules as they are
+    /// now. Ask again after each change of the firewall, the links or the routes.
+    pub fn judge_datagrams(
+        &self,
+        interface: u32,
+        local: SocketAddr,
+        remote: Option<SocketAddr>,
+    ) -> Result<(), Reason> {
+        self.catch_up();
+        if !self.obeys_firewall() {
+            return Ok(());
+        }
+        let outcome = (self.network.lock()).judge_datagrams(interface, local, remote);
+        outcome.map_err(|rule| Reason::Firewall.naming(rule))
+    }
+
     /// Call it before watching the network's descriptors, since the keeper may add one.
     pub fn first_firewall_review(&self) -> Review {
         let mut network = self.network.lock();

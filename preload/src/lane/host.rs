@@ -10,6 +10,7 @@ use warmwire_host::network::{Changes, Network, NoRoute, Route, RouteQuery};
 use warmwire_host::rules::Rules;
 use warmwire_host::sysctl::{self, TcpDefaults};
 
+use super::datagram_rules::Proofs;
 use super::firewall::Firewall;
 use super::{ServiceEvents, Topic};
 use crate::descriptors::Reason;
@@ -31,6 +32,7 @@ pub struct Host {
     is_open: AtomicBool,
     pub(super) has_heavy_fence: bool,
     pub firewall: Firewall,
+    pub(super) proofs: Proofs,
     /// What the service thread has yet to act on.
     changes: Mutex<Changes>,
 }
@@ -51,6 +53,7 @@ impl Host {
             is_open: AtomicBool::new(false),
             has_heavy_fence: sync::register_heavy_fence(),
             firewall: Firewall::default(),
+            proofs: Proofs::default(),
             changes: Mutex::default(),
         })
     }
@@ -79,14 +82,23 @@ impl Host {
     pub fn route(&self, query: &RouteQuery) -> Result<Route, Reason> {
         self.catch_up();
         let mut network = self.network.lock();
-        let route = network.route(query).map_err(|why| match why {
-            NoRoute::Local => Reason::Local,
-            _ => Reason::NoRoute,
-        })?;
+        let route = network.route(query).map_err(reason_for)?;
         match network.firewall_barrier(route.source.is_ipv6()) {
             Some(rule) if self.obeys_firewall() => Err(Reason::Firewall.naming(rule)),
             _ => Ok(route),
         }
+    }
+
+    /// The [same for UDP](Network::route_datagrams), which leaves the firewall to
+    /// [`judge_datagrams`](Self::judge_datagrams).
+    pub fn route_datagrams(&self, query: &RouteQuery) -> Result<Route, Reason> {
+        self.catch_up();
+        (self.network.lock().route_datagrams(query)).map_err(reason_for)
+    }
+
+    /// [Asks the kernel](Network::path_mtu) for the largest IP packet that UDP can send there.
+    pub fn path_mtu(&self, query: &RouteQuery) -> Option<u32> {
+        self.network.lock().path_mtu(query)
     }
 
     /// Reads the host's changes now, and leaves their consequences to the service thread.
@@ -141,5 +153,12 @@ impl Host {
             due.neighbours |= changes.neighbours;
             due.firewall |= changes.firewall;
         }
+    }
+}
+
+fn reason_for(why: NoRoute) -> Reason {
+    match why {
+        NoRoute::Local => Reason::Local,
+        _ => Reason::NoRoute,
     }
 }

@@ -3,6 +3,7 @@
 //! Whoever takes the lock does the lane's work: frames and timers on the way in, transmission and
 //! wake-ups on the way out. The service thread does it when nobody else has for a while.
 
+mod datagram_rules;
 mod diversion;
 mod firewall;
 mod flow_rules;
@@ -65,6 +66,11 @@ impl Lane {
         let install =
             Box::new(|device: BorrowedFd<'_>, rule: &_| host.keeper.install(device, rule));
         let delegates_rules = opened.steering.delegate_to(install);
+        opened
+            .steering
+            .delegate_datagrams_to(Box::new(|device, rule| {
+                (host.proofs).show(|sockets| host.keeper.install_datagrams(device, sockets, rule))
+            }));
         host.has_used_verbs.fetch_or(delegates_rules, Relaxed);
         Lane {
             delegates_rules,

@@ -10,11 +10,11 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::Serialize;
-use warmwire_ring::DeviceRule;
+use warmwire_ring::{DatagramRule, DeviceRule};
 use warmwire_stack::Snapshot;
 
 use super::ports::Reservations;
-use super::rights::{self, Rights};
+use super::rights::{self, Rights, Shown};
 use super::{farewell, firewall, worker};
 use crate::forward::raw;
 use crate::handoff::{self, Placement, RestoreError};
@@ -253,8 +253,9 @@ impl Client {
                 lock(&self.rights).release(hold);
                 self.answer(Ok(()))
             }
-            (Ok(Request::Add(action, items, interface)), None) => {
-                let outcome = self.add(action, &items, interface);
+            (Ok(Request::Add(action, items, interface)), last) => {
+                descriptors.extend(last);
+                let outcome = self.add(action, &items, interface, &Shown::of(descriptors));
                 self.answer(outcome)
             }
             (Ok(Request::Remove(action, items)), None) => {
@@ -306,6 +307,10 @@ impl Client {
                 let outcome = self.install(device, &rule);
                 self.answer(outcome)
             }
+            (Ok(Request::DatagramDeviceRule(rule)), Some(device)) => {
+                let outcome = self.install_datagrams(device, &rule, &Shown::of(descriptors));
+                self.answer(outcome)
+            }
             (Ok(Request::Repair(mode)), Some(socket)) => {
                 let outcome = self.switch_repair(socket, mode);
                 self.answer(outcome)
@@ -340,11 +345,17 @@ impl Client {
         }
     }
 
-    fn add(&mut self, action: Action, items: &[Item], interface: u32) -> Result<(), Refusal> {
-        self.check_ownership(items)?;
+    fn add(
+        &mut self,
+        action: Action,
+        items: &[Item],
+        interface: u32,
+        shown: &Shown,
+    ) -> Result<(), Refusal> {
+        self.check_ownership(items, shown)?;
         let silencer = self.silencer()?;
         if interface != 0 {
-            silencer.prepare(interface)?;
+            silencer.prepare(interface, items)?;
         }
         silencer.add(action, items)
     }
@@ -354,18 +365,41 @@ impl Client {
     }
 
     fn install(&mut self, device: OwnedFd, rule: &DeviceRule) -> Result<u32, Refusal> {
-        self.check_ownership(&Item::from_rules(rule.interface, &[rule.rule]))?;
-        let outcome = rule.install(device.as_fd());
-        outcome.map_err(|error| Refusal::Kernel(error.raw_os_error().unwrap_or(libc::ENOTTY)))
+        self.check_ownership(
+            &Item::from_rules(rule.interface, &[rule.rule]),
+            &Shown::default(),
+        )?;
+        rule.install(device.as_fd()).map_err(refused_by_device)
+    }
+
+    fn install_datagrams(
+        &mut self,
+        device: OwnedFd,
+        rule: &DeviceRule<DatagramRule>,
+        shown: &Shown,
+    ) -> Result<u32, Refusal> {
+        self.check_ownership(
+            &Item::from_datagram_rules(rule.interface, &[rule.rule]),
+            shown,
+        )?;
+        (rule.install_datagrams(device.as_fd())).map_err(refused_by_device)
     }
 
     /// Fails unless the items are for the session's own ports, on this host's addresses.
-    fn check_ownership(&mut self, items: &[Item]) -> Result<(), Refusal> {
+    fn check_ownership(&mut self, items: &[Item], shown: &Shown) -> Result<(), Refusal> {
         for item in items {
-            lock(&self.rights).check(item)?;
-            if let Item::Ports {
-                address, interface, ..
-            } = *item
+            lock(&self.rights).check(item, shown)?;
+            let placed = match *item {
+                Item::Ports {
+                    address, interface, ..
+                } => Some((address, interface)),
+                Item::Datagrams {
+                    interface,
+                    rule: DatagramRule::Port { local } | DatagramRule::Flow { local, .. },
+                } => Some((local.ip(), interface)),
+                _ => None,
+            };
+            if let Some((address, interface)) = placed
                 && !self.local.contains(&address)
             {
                 rights::check_local(address, interface)?;
@@ -472,6 +506,10 @@ impl Client {
         }
         Ok(Next::Continue)
     }
+}
+
+fn refused_by_device(error: std::io::Error) -> Refusal {
+    Refusal::Kernel(error.raw_os_error().unwrap_or(libc::ENOTTY))
 }
 
 fn lock(rights: &Mutex<Rights>) -> MutexGuard<'_, Rights> {

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
 
 use libc::SOL_SOCKET;
-use rustix::net::{self, AddressFamily};
-use warmwire_ring::PortRange;
+use rustix::net::{self, AddressFamily, SocketAddrAny, SocketType, ipproto};
+use warmwire_ring::{DatagramRule, PortRange};
 use warmwire_stack::{Flow, State};
 
 use super::ports::tcp_socket;
@@ -37,6 +38,31 @@ impl Binding {
         (is_wildcard || self.address == address)
             && (self.remote.is_none() || self.remote == remote)
             && (self.interface == 0 || interface.is_none_or(|index| index == self.interface))
+    }
+}
+
+/// What the UDP sockets that came with a request entitle it to. The right ends with the request.
+#[derive(Default)]
+pub struct Shown(Vec<(u16, Binding)>);
+
+impl Shown {
+    /// Closes the sockets, so that the client's own `close` is the last.
+    pub fn of(sockets: Vec<OwnedFd>) -> Shown {
+        let examined = sockets.iter().filter_map(|it| examine_udp(it.as_fd()));
+        Shown(examined.collect())
+    }
+
+    /// Gives the port that is missing. Anybody may receive a group.
+    fn lacks(&self, interface: u32, rule: DatagramRule) -> Option<u16> {
+        let (local, remote) = match rule {
+            DatagramRule::Port { local } => (local, None),
+            DatagramRule::Flow { local, remote } => (local, Some(remote)),
+            _ => return None,
+        };
+        let covers = |(port, binding): &(u16, Binding)| {
+            *port == local.port() && binding.covers(local.ip(), remote, Some(interface))
+        };
+        (!self.0.iter().any(covers)).then_some(local.port())
     }
 }
 
@@ -119,7 +145,7 @@ impl Rights {
             .ok_or(Refusal::NotHeld(port))
     }
 
-    pub fn check(&self, item: &Item) -> Result<(), Refusal> {
+    pub fn check(&self, item: &Item, shown: &Shown) -> Result<(), Refusal> {
         let foreign = match *item {
             _ if !item.is_valid() => return Err(Refusal::Malformed),
             Item::Ports {
@@ -132,6 +158,10 @@ impl Rights {
                 .find(|&port| !self.covers((address, port).into(), None, Some(interface))),
             Item::Flow(flow) | Item::Exempt(flow) => {
                 (!self.covers_flow(&flow)).then_some(flow.local.port())
+            }
+            Item::Datagrams { interface, rule } => {
+                let missing = shown.lacks(interface, rule);
+                return missing.map_or(Ok(()), |port| Err(Refusal::NotShown(port)));
             }
         };
         foreign.map_or(Ok(()), |port| Err(Refusal::NotHeld(port)))
@@ -151,22 +181,42 @@ pub fn check_local(address: IpAddr, interface: u32) -> Result<(), Refusal> {
 
 /// Anybody can bind any port in a network namespace of their own.
 pub fn is_in_our_network(socket: BorrowedFd<'_>) -> bool {
+    static OURS: OnceLock<rustix::io::Result<[u8; 8]>> = OnceLock::new();
     let cookie = |socket: BorrowedFd<'_>| sockopt::bytes::<8>(socket, SOL_SOCKET, SO_NETNS_COOKIE);
-    tcp_socket(AddressFamily::INET).is_ok_and(|ours| cookie(ours.as_fd()) == cookie(socket))
+    let ours = OURS.get().or_else(|| {
+        let probe = tcp_socket(AddressFamily::INET).ok()?;
+        Some(OURS.get_or_init(|| cookie(probe.as_fd())))
+    });
+    ours == Some(&cookie(socket))
 }
 
 fn examine(socket: BorrowedFd<'_>) -> Option<(u16, Binding)> {
-    let plain = |name| {
-        SocketAddr::try_from(name)
-            .ok()
-            .map(|name| SocketAddr::new(name.ip().to_canonical(), name.port()))
-    };
     let state = sockopt::tcp_state(socket).ok()?;
-    let local = plain(net::getsockname(socket).ok()?)?;
     let remote = match state {
         _ if state == TCP_LISTEN || state == State::Closed as u8 => None,
         _ => Some(plain(net::getpeername(socket).ok()??)?),
     };
+    binding_of(socket, remote)
+}
+
+fn examine_udp(socket: BorrowedFd<'_>) -> Option<(u16, Binding)> {
+    // A raw socket can have the protocol too, and gives that as its port.
+    if net::sockopt::socket_type(socket) != Ok(SocketType::DGRAM)
+        || net::sockopt::socket_protocol(socket) != Ok(Some(ipproto::UDP))
+    {
+        return None;
+    }
+    let remote = net::getpeername(socket).ok().flatten().and_then(plain);
+    binding_of(socket, remote)
+}
+
+fn plain(name: SocketAddrAny) -> Option<SocketAddr> {
+    let name = SocketAddr::try_from(name).ok()?;
+    Some(SocketAddr::new(name.ip().to_canonical(), name.port()))
+}
+
+fn binding_of(socket: BorrowedFd<'_>, remote: Option<SocketAddr>) -> Option<(u16, Binding)> {
+    let local = plain(net::getsockname(socket).ok()?)?;
     let binding = Binding {
         address: local.ip(),
         dual_stack: local.is_ipv6() && net::sockopt::ipv6_v6only(socket) == Ok(false),

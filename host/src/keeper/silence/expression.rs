@@ -15,6 +15,7 @@ pub enum Verdict<'a> {
     Accept,
     Drop,
     Jump(&'a str),
+    Goto(&'a str),
 }
 
 /// The expressions of one rule.
@@ -204,6 +205,7 @@ pub fn verdict<'a, 'b>(
         data.nested(DATA_VERDICT, |it| match verdict {
             Verdict::Accept => it.number(CODE, libc::NF_ACCEPT),
             Verdict::Drop => it.number(CODE, libc::NF_DROP),
+            Verdict::Goto(chain) => it.number(CODE, libc::NFT_GOTO).text(CHAIN, chain),
             Verdict::Jump(chain) => it.number(CODE, libc::NFT_JUMP).text(CHAIN, chain),
         })
     })

@@ -1,10 +1,11 @@
-//! Keeping offloaded segments from the kernel's TCP, which would answer them with resets; and
-//! diverting them to the rings that have no socket on their interface.
+//! Keeping offloaded packets from the kernel, whose TCP would answer them with resets and whose UDP
+//! would deliver them again; and diverting them to the rings that have no socket on their interface.
 //!
 //! Every packet passes each table that has a hook, so the sessions of a network namespace all share
 //! one ([`tenancy`]), laid out so that their number costs a packet nothing ([`ruleset`]).
 
 mod batch;
+mod datagrams;
 mod expression;
 mod item;
 mod objects;
@@ -55,8 +56,8 @@ pub struct Silencer<Socket> {
     counts: HashMap<(Action, Item), u64>,
     port_items: usize,
     outlets: Vec<Outlet>,
-    /// The interfaces on which the hooks are known to suffice.
-    hooked: HashSet<u32>,
+    /// The interfaces on which the hooks are known to suffice, and whether they do for UDP too.
+    hooked: HashMap<u32, bool>,
 }
 
 impl<Socket: AsFd> Silencer<Socket> {
@@ -69,7 +70,7 @@ impl<Socket: AsFd> Silencer<Socket> {
             counts: HashMap::new(),
             port_items: 0,
             outlets: Vec::new(),
-            hooked: HashSet::new(),
+            hooked: HashMap::new(),
         }
     }
 
@@ -84,7 +85,7 @@ impl<Socket: AsFd> Silencer<Socket> {
             Action::Silence => true,
             Action::Divert(outlet) => self.outlets.contains(&outlet),
         };
-        if !is_known || !items.iter().all(Item::is_valid) {
+        if !is_known || !items.iter().all(|it| it.is_valid() && it.suits(action)) {
             return Err(Refusal::Malformed);
         }
         let mut seen = HashSet::new();
@@ -147,21 +148,29 @@ impl<Socket: AsFd> Silencer<Socket> {
     }
 
     /// Sees to it that silencing on this interface comes after its packet sockets.
-    pub fn prepare(&mut self, interface: u32) -> Result<()> {
-        if self.hooked.contains(&interface) {
+    pub fn prepare(&mut self, interface: u32, items: &[Item]) -> Result<()> {
+        let has_udp = items.iter().any(|it| matches!(it, Item::Datagrams { .. }));
+        if (self.hooked.get(&interface)).is_some_and(|&for_udp| for_udp || !has_udp) {
             return Ok(());
         }
-        let driver = ioctl::name_of(&self.marker, interface)
-            .and_then(|name| ioctl::ethtool(&self.marker, &name, Question::DriverInfo));
+        let Ok(device) = ioctl::name_of(&self.marker, interface) else {
+            return Ok(());
+        };
+        let driver = ioctl::ethtool(&self.marker, &device, Question::DriverInfo);
         if driver.as_ref().is_ok_and(|it| it.text(1) == b"bridge") {
             let table = self.lock()?;
-            if !(table.reader).has_chain(Family::Inet, table.name, ruleset::LATE)? {
-                let mut batch = table.batch(Family::Inet);
+            let mut batch = table.batch(Family::Inet);
+            let mut has = |chain| table.reader.has_chain(Family::Inet, table.name, chain);
+            if !has(ruleset::LATE)? {
                 ruleset::add_late_hook(&mut batch);
-                table.commit(batch)?;
             }
+            let ingress = ruleset::ingress_chain(interface, &device);
+            if has_udp && !has(&ingress)? {
+                datagrams::add_bridge_hook(&mut batch, &ingress, &device);
+            }
+            table.commit(batch)?;
         }
-        self.hooked.extend(driver.map(|_| interface));
+        self.hooked.extend(driver.map(|_| (interface, has_udp)));
         Ok(())
     }
 
@@ -247,11 +256,10 @@ impl<Socket: AsFd> Silencer<Socket> {
     pub fn evict_the_dead(&mut self) -> Result<usize> {
         let reader = open_reader(&mut self.reader)?;
         let (mut living, mut dead) = (0, Vec::new());
-        // A marker is made before its session becomes a tenant, so one that is missing is gone for good.
         for tenant in tenancy::tenants(reader, &self.names.table)? {
-            match reader.table(Family::Inet, &tenancy::marker_name(&tenant))? {
-                Some(marker) if marker.owner.is_some() => living += 1,
-                _ => dead.push(tenant),
+            match tenancy::is_alive(reader, &tenant)? {
+                true => living += 1,
+                false => dead.push(tenant),
             }
         }
         if !dead.is_empty() {

@@ -253,6 +253,11 @@ impl Reader {
         Ok(!self.ask(request, |_| Some(()))?.is_empty())
     }
 
+    pub fn has_set(&mut self, family: Family, table: &str, set: &str) -> Result<bool> {
+        let request = request(libc::NFT_MSG_GETSET, 0, family, table).with(SET_NAME, &text(set));
+        Ok(!self.ask(request, |_| Some(()))?.is_empty())
+    }
+
     /// Those of one chain, or of all.
     pub fn rules(
         &mut self,

@@ -3,7 +3,7 @@
 //! Another program's segment costs one look-up in a bitmap of the ports that have been used. On such a
 //! port it costs three more, however many sessions there are: its flow, and its port in two maps of
 //! [gates](Gate). Only the segments for a gate's ports go on to its chain, which has a rule for each
-//! [`Ports`] there.
+//! [`Ports`] there. UDP has [chains and sets of its own](datagrams).
 //!
 //! A rule or element has its [holder](Holder) as its comment, and a set has it in its name.
 //! Everything must print in a form that `nft` can read again.
@@ -19,6 +19,7 @@ use warmwire_ring::{Diversion, PortRange, PortSlice};
 use warmwire_stack::Flow;
 
 use super::batch::{Batch, Family};
+use super::datagrams;
 use super::expression::{Expressions, Field, REGISTER, Verdict};
 use super::item::Action;
 use super::objects::{Data, Place, Type};
@@ -34,10 +35,12 @@ pub const LATE: &str = "bridged";
 const USED: &str = "used";
 const USED_RUN: u16 = 64;
 /// Before defragmentation (-400), connection tracking and any usual firewall.
-const PRIORITY: i32 = -450;
+pub const PRIORITY: i32 = -450;
 /// Set in an interface's index, so that `nft` prints a number. A name would fail to load where the
 /// interface is missing.
 const UNNAMED: u32 = 1 << 30;
+
+const TCP_PROTOCOL: u8 = libc::IPPROTO_TCP as u8;
 
 const ETHER_TYPE: Field = Field(LINK, 12, 2);
 const SOURCE_PORT: Field = Field(TCP, 0, 2);
@@ -46,9 +49,9 @@ const URGENT_POINTER: Field = Field(TCP, 18, 2);
 
 const TYPE_IPV4: Type = Type(7, 4);
 const TYPE_IPV6: Type = Type(8, 16);
-const TYPE_ETHER_TYPE: Type = Type(10, 2);
-const TYPE_PORT: Type = Type(13, 2);
-const TYPE_INTERFACE: Type = Type(20, 4);
+pub const TYPE_ETHER_TYPE: Type = Type(10, 2);
+pub const TYPE_PORT: Type = Type(13, 2);
+pub const TYPE_INTERFACE: Type = Type(20, 4);
 
 /// A session, in its role of silencing or of diverting to one ring.
 #[derive(Clone, Copy)]
@@ -110,7 +113,7 @@ impl Gate {
 
     pub fn add(self, batch: &mut Batch<'_>) {
         let (chain, key) = (self.chain(), self.first.to_be_bytes());
-        mark_used(batch, self.first, self.len);
+        mark_used(batch, USED, self.first, self.len);
         batch.add_chain(&chain);
         let jump = Data::Verdict(Verdict::Jump(&chain));
         batch.add_element(&Self::map(self.len), &key, jump, "");
@@ -195,15 +198,17 @@ pub fn add_common(batch: &mut Batch<'_>) {
         batch.add_set(&Gate::map(len), TYPE_PORT, Some(Type::VERDICT));
     }
     batch.add_set(USED, TYPE_PORT, None);
+    datagrams::add_common(batch);
     if !diverts {
+        datagrams::add_branch(batch, MAIN);
         add_look_ups(batch, MAIN);
     }
 }
 
-fn mark_used(batch: &mut Batch<'_>, first: u16, len: u16) {
+pub fn mark_used(batch: &mut Batch<'_>, bitmap: &str, first: u16, len: u16) {
     for port in (first..=first + (len - 1)).step_by(USED_RUN.into()) {
         batch.add_element(
-            USED,
+            bitmap,
             &(port & !(USED_RUN - 1)).to_be_bytes(),
             Data::None,
             "",
@@ -211,12 +216,17 @@ fn mark_used(batch: &mut Batch<'_>, first: u16, len: u16) {
     }
 }
 
-fn add_look_ups(batch: &mut Batch<'_>, chain: &str) {
-    let family = batch.family;
+/// Ends the chain for a port that was never [marked](mark_used).
+pub fn accept_unused(batch: &mut Batch<'_>, chain: &str, bitmap: &str) {
     batch.append_rule(chain, "", |rule| {
         rule.load(DESTINATION_PORT).mask(!(USED_RUN - 1));
-        rule.is_not_in(USED).then(Verdict::Accept);
+        rule.is_not_in(bitmap).then(Verdict::Accept);
     });
+}
+
+fn add_look_ups(batch: &mut Batch<'_>, chain: &str) {
+    let family = batch.family;
+    accept_unused(batch, chain, USED);
     for v6 in [false, true] {
         batch.append_rule(chain, "", |rule| match family {
             Family::Inet => {
@@ -224,7 +234,7 @@ fn add_look_ups(batch: &mut Batch<'_>, chain: &str) {
                 rule.is_in(flows(v6)).then(Verdict::Jump(FLOW));
             }
             Family::Netdev => {
-                is_for_a_ring(is_of_version(rule, family, v6), v6);
+                is_for_a_ring(is_of_version(rule, family, v6), v6, TCP_PROTOCOL);
                 load_interface(rule).load_key(REGISTER + 1, &flow_fields(v6));
                 divert(rule.map(flows(v6)));
             }
@@ -262,6 +272,7 @@ pub fn ingress_chain(interface: u32, name: &[u8]) -> String {
 pub fn add_ingress_hook(batch: &mut Batch<'_>, interface: u32, name: &[u8]) {
     let chain = ingress_chain(interface, name);
     batch.add_base_chain(&chain, libc::NF_NETDEV_INGRESS, PRIORITY, Some(name));
+    datagrams::add_branch(batch, &chain);
     add_look_ups(batch, &chain);
 }
 
@@ -292,14 +303,17 @@ impl Holder<'_> {
     pub fn flow_key(self, flow: &Flow) -> Vec<u8> {
         match self.action {
             Action::Silence => key(flow),
-            Action::Divert(outlet) => {
-                [&(outlet.interface | UNNAMED).to_ne_bytes(), &key(flow)[..]].concat()
-            }
+            Action::Divert(outlet) => [&interface_key(outlet.interface), &key(flow)[..]].concat(),
         }
     }
 
     pub fn add_flow(self, batch: &mut Batch<'_>, flow: &Flow) {
-        mark_used(batch, flow.local.port(), 1);
+        mark_used(batch, USED, flow.local.port(), 1);
+        self.add_element(batch, flows(flow.local.is_ipv6()), &self.flow_key(flow));
+    }
+
+    /// Adds to a shared set, or to a shared map of EtherTypes.
+    pub fn add_element(self, batch: &mut Batch<'_>, set: &str, key: &[u8]) {
         let ether_type;
         let data = match self.action {
             Action::Silence => Data::None,
@@ -308,12 +322,7 @@ impl Holder<'_> {
                 Data::Value(&ether_type)
             }
         };
-        batch.add_element(
-            flows(flow.local.is_ipv6()),
-            &self.flow_key(flow),
-            data,
-            &self.to_string(),
-        );
+        batch.add_element(set, key, data, &self.to_string());
     }
 
     /// The comment of the rules for `ports`.
@@ -347,16 +356,16 @@ impl Holder<'_> {
             }
             let [_, destination, ..] = flow_fields(v6);
             (is_of_version(rule, family, v6).load(destination)).equals(&octets(ports.address));
-            load_interface(rule).equals(&(ports.interface | UNNAMED).to_ne_bytes());
+            load_interface(rule).equals(&interface_key(ports.interface));
             rule.load_key(REGISTER, &flow_fields(v6));
             rule.is_not_in(&self.exemptions(v6));
             match self.action {
                 Action::Silence => _ = rule.then(Verdict::Drop),
                 Action::Divert(outlet) => {
-                    is_for_a_ring(rule, v6).constant(&outlet.ether_type.to_be_bytes());
+                    is_for_a_ring(rule, v6, TCP_PROTOCOL)
+                        .constant(&outlet.ether_type.to_be_bytes());
                     if copies {
-                        rule.store(ETHER_TYPE).copy_to(Diversion::LOOPBACK);
-                        rule.constant(&ether_type(v6)).store(ETHER_TYPE);
+                        copy(rule, v6);
                     } else {
                         divert(rule);
                     }
@@ -376,18 +385,26 @@ pub fn tap(interface: u32) -> String {
 
 /// The remote and the local address, then the local and the remote port, each in whole registers.
 pub fn key(flow: &Flow) -> Vec<u8> {
-    let port = |port: u16| (u32::from(port) << 16).to_be_bytes().to_vec();
     let (local, remote) = (flow.local, flow.remote);
     [
         octets(remote.ip()),
         octets(local.ip()),
-        port(local.port()),
-        port(remote.port()),
+        port_key(local.port()),
+        port_key(remote.port()),
     ]
     .concat()
 }
 
-fn flow_fields(v6: bool) -> [Field; 4] {
+pub fn port_key(port: u16) -> Vec<u8> {
+    (u32::from(port) << 16).to_be_bytes().into()
+}
+
+/// What [`load_interface`] gives on that interface.
+pub fn interface_key(interface: u32) -> [u8; 4] {
+    (interface | UNNAMED).to_ne_bytes()
+}
+
+pub fn flow_fields(v6: bool) -> [Field; 4] {
     let (source, len) = if v6 { (8, 16) } else { (12, 4) };
     [
         Field(IP, source, len),
@@ -397,12 +414,12 @@ fn flow_fields(v6: bool) -> [Field; 4] {
     ]
 }
 
-fn flow_type(v6: bool) -> [Type; 4] {
+pub fn flow_type(v6: bool) -> [Type; 4] {
     let address = if v6 { TYPE_IPV6 } else { TYPE_IPV4 };
     [address, address, TYPE_PORT, TYPE_PORT]
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
+pub fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(address) => address.octets().into(),
         IpAddr::V6(address) => address.octets().into(),
@@ -412,10 +429,14 @@ fn octets(address: IpAddr) -> Vec<u8> {
 type Rule<'a, 'b, 'c> = &'c mut Expressions<'a, 'b>;
 
 fn is_tcp<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>) -> Rule<'a, 'b, 'c> {
-    (rule.meta(libc::NFT_META_L4PROTO)).equals(&[libc::IPPROTO_TCP as u8])
+    (rule.meta(libc::NFT_META_L4PROTO)).equals(&[TCP_PROTOCOL])
 }
 
-fn is_of_version<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>, family: Family, v6: bool) -> Rule<'a, 'b, 'c> {
+pub fn is_of_version<'a, 'b, 'c>(
+    rule: Rule<'a, 'b, 'c>,
+    family: Family,
+    v6: bool,
+) -> Rule<'a, 'b, 'c> {
     let protocol = if v6 {
         libc::NFPROTO_IPV6
     } else {
@@ -436,22 +457,31 @@ fn ether_type(v6: bool) -> [u8; 2] {
     (if v6 { libc::ETH_P_IPV6 } else { libc::ETH_P_IP } as u16).to_be_bytes()
 }
 
-/// Rings take only TCP for this station, and neither fragments nor extension headers.
-fn is_for_a_ring<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>, v6: bool) -> Rule<'a, 'b, 'c> {
+/// Rings take only unicast for this station, and neither fragments nor extension headers.
+pub fn is_for_a_ring<'a, 'b, 'c>(
+    rule: Rule<'a, 'b, 'c>,
+    v6: bool,
+    protocol: u8,
+) -> Rule<'a, 'b, 'c> {
     const FRAGMENT_BITS: u16 = 0x3fff;
-    let protocol = Field(IP, if v6 { 6 } else { 9 }, 1);
-    rule.load(protocol).equals(&[libc::IPPROTO_TCP as u8]);
+    (rule.load(Field(IP, if v6 { 6 } else { 9 }, 1))).equals(&[protocol]);
     if !v6 {
         (rule.load(Field(IP, 6, 2)).mask(FRAGMENT_BITS)).equals(&[0; 2]);
     }
     (rule.meta(libc::NFT_META_PKTTYPE)).equals(&[libc::PACKET_HOST])
 }
 
-fn load_interface<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>) -> Rule<'a, 'b, 'c> {
+pub fn load_interface<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>) -> Rule<'a, 'b, 'c> {
     (rule.meta(libc::NFT_META_IIF)).bitwise(&(!UNNAMED).to_ne_bytes(), &UNNAMED.to_ne_bytes())
 }
 
 /// Gives the frame the EtherType that is in the register, and sends it to loopback.
-fn divert(rule: Rule<'_, '_, '_>) {
+pub fn divert(rule: Rule<'_, '_, '_>) {
     rule.store(ETHER_TYPE).forward_to(Diversion::LOOPBACK);
+}
+
+/// The same with a copy. The frame itself goes on as it was.
+pub fn copy(rule: Rule<'_, '_, '_>, v6: bool) {
+    rule.store(ETHER_TYPE).copy_to(Diversion::LOOPBACK);
+    rule.constant(&ether_type(v6)).store(ETHER_TYPE);
 }

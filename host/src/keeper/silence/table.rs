@@ -14,6 +14,7 @@ use rustix::io::{Errno, Result};
 use warmwire_stack::Flow;
 
 use super::batch::{Batch, Family};
+use super::datagrams;
 use super::item::Item;
 use super::objects::{Data, ListedRule, Reader};
 use super::ruleset::{self, Gate, Holder, Ports};
@@ -77,6 +78,7 @@ impl<'a> Locked<'a> {
     pub fn insert(&mut self, holder: Holder<'_>, items: &[Item]) -> Result<()> {
         let family = holder.action.family();
         let (mut batch, mut gates) = (self.batch(family), BTreeMap::new());
+        let mut known_sets = Vec::new();
         for item in items {
             match *item {
                 Item::Ports {
@@ -113,6 +115,9 @@ impl<'a> Locked<'a> {
                 Item::Exempt(flow) => {
                     let set = holder.exemptions(flow.local.is_ipv6());
                     batch.add_element(&set, &ruleset::key(&flow), Data::None, "");
+                }
+                Item::Datagrams { interface, rule } => {
+                    self.add_datagrams(&mut batch, holder, (interface, &rule), &mut known_sets)?;
                 }
             }
             self.make_room(&mut batch)?;
@@ -176,6 +181,9 @@ impl<'a> Locked<'a> {
                         batch.delete_element(&set, &key);
                     }
                 }
+                Item::Datagrams { interface, rule } => {
+                    self.delete_datagrams(&mut batch, holder, (interface, &rule))?;
+                }
             }
             self.make_room(&mut batch)?;
         }
@@ -199,7 +207,8 @@ impl<'a> Locked<'a> {
             batch.delete_table();
             return self.commit(batch);
         }
-        for set in [false, true].map(ruleset::flows) {
+        let flows = [false, true].map(ruleset::flows).into_iter();
+        for set in flows.chain(datagrams::SHARED.map(|set| set.name)) {
             while self.evict_flows(family, set, &doomed)? {}
         }
         let rules = self.reader.rules(family, self.name, None)?;
@@ -237,6 +246,8 @@ impl<'a> Locked<'a> {
         for rule in rules {
             if let Some(gate) = Gate::of_chain(&rule.chain) {
                 gates.entry(gate).or_default().push(rule);
+            } else if rule.chain == datagrams::GROUPS && doomed(&rule.comment) {
+                batch.delete_rule(rule);
             }
         }
         for (gate, rules) in gates {

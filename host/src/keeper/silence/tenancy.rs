@@ -26,7 +26,7 @@ use super::{Names, Silencer};
 use crate::keeper::line::{self, Message, Wait};
 
 /// The number is that of the layout, and of all in this file. Libraries that differ in it share nothing.
-pub const SHARED_PREFIX: &str = "warmwire_shared1_";
+pub const SHARED_PREFIX: &str = "warmwire_shared2_";
 /// A table whose tenants do not answer is passed over for the next.
 const MOST_TABLES: u16 = 16;
 /// Each table has its own share of the EtherTypes for diversions.
@@ -61,7 +61,11 @@ pub fn ether_types(table: &str) -> impl Iterator<Item = u16> {
         .trim_end()
         .parse()
         .unwrap_or(MOST_TABLES);
-    (Diversion::TYPES.skip(usize::from(number) * TYPES_PER_TABLE)).take(TYPES_PER_TABLE)
+    // From the top, since libraries with the first layout may run too, and count from the bottom.
+    (Diversion::TYPES
+        .rev()
+        .skip(usize::from(number) * TYPES_PER_TABLE))
+    .take(TYPES_PER_TABLE)
 }
 
 /// The keeper's part in looking after a shared table. All tenants have the same two descriptors, and
@@ -246,6 +250,12 @@ impl Duties {
             set_period(&self.timer, NEVER);
         }
     }
+}
+
+/// A marker is made before its session becomes a tenant, so one that is missing is gone for good.
+pub fn is_alive(reader: &mut Reader, tenant: &str) -> Result<bool> {
+    let marker = reader.table(Family::Inet, &marker_name(tenant))?;
+    Ok(marker.is_some_and(|marker| marker.owner.is_some()))
 }
 
 /// The names of a table's tenants, living or dead.
