@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use warmwire_harness::Process;
 use warmwire_host::network::{Network, RouteQuery};
 
-use crate::rig::{address, follow, ip_batch, on_host};
+use crate::rig::{address, follow, index_of, ip_batch, on_host};
 use crate::routes::many_routes;
 
 fn timed<T>(samples: &mut Vec<Duration>, work: impl FnOnce() -> T) -> T {
@@ -20,6 +20,7 @@ fn timed<T>(samples: &mut Vec<Duration>, work: impl FnOnce() -> T) -> T {
 fn report(title: &str) {
     const LOOKUPS: u32 = 1000;
     let [mut open, mut refresh, mut close, mut v4, mut v6] = [const { Vec::new() }; 5];
+    let [mut first, mut again] = [const { Vec::new() }; 2];
     for _ in 0..101 {
         let mut network = timed(&mut open, || Network::open().unwrap());
         timed(&mut refresh, || network.refresh());
@@ -29,11 +30,31 @@ fn report(title: &str) {
             timed(samples, || (0..LOOKUPS).for_each(|_| _ = look_up()));
             *samples.last_mut().unwrap() /= LOOKUPS;
         }
+        let (interface, local) = (
+            index_of(&network, "eth0"),
+            "198.51.100.1:53".parse().unwrap(),
+        );
+        let mut judge =
+            || black_box(network.judge_datagrams(interface, black_box(local), None)).unwrap();
+        timed(&mut first, &mut judge);
+        timed(&mut again, || (0..LOOKUPS).for_each(|_| judge()));
+        *again.last_mut().unwrap() /= LOOKUPS;
         timed(&mut close, || drop(network));
     }
     println!("{title}");
-    let names = ["open", "idle refresh", "drop", "IPv4 route", "IPv6 route"];
-    for (name, mut samples) in names.into_iter().zip([open, refresh, close, v4, v6]) {
+    let names = [
+        "open",
+        "idle refresh",
+        "drop",
+        "IPv4 route",
+        "IPv6 route",
+        "judge UDP",
+        "and again",
+    ];
+    for (name, mut samples) in names
+        .into_iter()
+        .zip([open, refresh, close, v4, v6, first, again])
+    {
         samples.sort();
         println!(
             "  {name:12} median {:9.1?}, worst {:9.1?}",

@@ -11,6 +11,8 @@ use crate::flows::{PATHS, WITNESS, add_addresses, seeds};
 use crate::random_rules::{self, SERVER_PORTS};
 use crate::rig::{address, follow, index_of, on_host};
 
+/// Three fragments, in either family.
+const LONG: usize = 4000;
 const GROUPS: [&str; 2] = ["233.252.0.1", "ff05::db8:0:1"];
 
 /// The judgement on `eth0`, of ends such as `198.51.100.1:53`. An empty `remote` is any.
@@ -109,6 +111,71 @@ fn a_stateful_firewall_passes_only_the_ports_that_it_opens() {
             "drops by default",
         );
     });
+}
+
+#[test]
+fn a_group_is_judged_by_the_rules_that_its_fragments_meet() {
+    let nft = |hook: &str, rules: &str| {
+        format!(
+            "nft 'table inet t {{ chain c {{ type filter hook {hook} priority 0; {rules}; }}; }}'"
+        )
+    };
+    let only_its_port = "udp dport 7000 accept; meta l4proto udp drop";
+    let legacy = |rule: &str| format!("for v in ip ip6; do ${{v}}tables-legacy -w {rule}; done");
+    let cases = [
+        (
+            nft("prerouting", "ip frag-off & 0x1fff != 0 drop"),
+            [false, true],
+        ),
+        (nft("prerouting", "exthdr frag exists drop"), [true, false]),
+        (nft("input", "frag more-fragments 1 drop"), [true, false]),
+        (nft("prerouting", "udp dport 7001 drop"), [true, true]),
+        (nft("prerouting", only_its_port), [false, false]),
+        (nft("input", only_its_port), [true, false]),
+        (
+            nft(
+                "prerouting",
+                &format!("ct state invalid drop; {only_its_port}"),
+            ),
+            [true, true],
+        ),
+        (
+            legacy("-A INPUT -p udp --dport 7000 -j ACCEPT")
+                + ";"
+                + &legacy("-A INPUT -p udp -j DROP"),
+            [true, false],
+        ),
+        (
+            "iptables-legacy -w -t raw -A PREROUTING -f -j DROP".into(),
+            [false, true],
+        ),
+    ];
+    for (script, expected) in cases {
+        on_host(|host, peer| {
+            peer.sh("ip address add 198.51.100.2/24 dev eth0; ip address add 2001:db8::2/64 dev eth0 nodad");
+            host.sh(&script);
+            let mut network = Network::open().unwrap();
+            for ((group, sender), must) in GROUPS
+                .into_iter()
+                .zip(["198.51.100.2", "2001:db8::2"])
+                .zip(expected)
+            {
+                let [local, remote] = [group, sender].map(|ip| SocketAddr::new(address(ip), 7000));
+                let outcome = network.judge_datagrams(index_of(&network, "eth0"), local, None);
+                let has_passed = passes(
+                    &bind(peer, remote, "eth0"),
+                    &bind(host, local, "eth0"),
+                    LONG,
+                    must,
+                );
+                assert_eq!(
+                    [outcome.is_ok(), has_passed],
+                    [must; 2],
+                    "{group}: {script}"
+                );
+            }
+        });
+    }
 }
 
 #[test]
@@ -212,9 +279,9 @@ fn passes(from: &UdpSocket, to: &UdpSocket, len: usize, must: bool) -> bool {
             RecvFlags::DONTWAIT
         },
     );
-    from.send_to(&[7; 300][..len], to.local_addr().unwrap())
+    from.send_to(&[7; LONG][..len], to.local_addr().unwrap())
         .is_ok()
-        && net::recvfrom(to, &mut [0; 400], flags).is_ok_and(|(found, _, sender)| {
+        && net::recvfrom(to, &mut [0; 2 * LONG], flags).is_ok_and(|(found, _, sender)| {
             (found, sender.and_then(|it| it.try_into().ok())) == (len, Some(source))
         })
 }
@@ -250,7 +317,13 @@ fn check_flows(
             assert!(is_accepted || !for_any_peer, "{story}");
             let sockets = [0, 1].map(|nth| bind(hosts[nth], ends[nth], name));
             let (from, back) = (&sockets[sender], &sockets[1 - sender]);
-            let has_passed = [300, 10, 300].into_iter().all(|len| {
+            // A ring gets the fragments of a group, and of nothing else.
+            let last = if ends[0].ip().is_multicast() {
+                LONG
+            } else {
+                300
+            };
+            let has_passed = [300, 10, last].into_iter().all(|len| {
                 passes(from, back, len, is_accepted)
                     && (to == group || passes(back, from, len, is_accepted))
             });

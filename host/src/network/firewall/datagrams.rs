@@ -79,6 +79,13 @@ impl Judge {
             for fates in judge::fates_of(ruleset, &traffic, kinds(&traffic)) {
                 all.add(fates);
             }
+            // Rings get a group's fragments too, and leave all others to the kernel.
+            if is_group(traffic.local) {
+                for part in [Segment::FirstFragment, Segment::LaterFragment] {
+                    let packet = Packet::new(&traffic, Way::In, part, Tracking::Unknown);
+                    all.add(walk::fates(ruleset, &packet, false));
+                }
+            }
             all
         })
     }
@@ -88,7 +95,6 @@ impl Judge {
 fn kinds(traffic: &Traffic) -> &'static [(Way, Segment)] {
     use Segment::*;
     use Way::*;
-    let is_group = |end: End| end.address.is_some_and(|it| it.is_multicast());
     if is_group(traffic.local) {
         &[(In, NewDatagram)]
     } else if is_group(traffic.remote) {
@@ -129,6 +135,10 @@ fn translation_to(ruleset: &Ruleset, ipv6: bool, port: Option<u16>) -> Option<Fi
             "{name} has a rule that may translate UDP to its port"
         )))
     })
+}
+
+fn is_group(end: End) -> bool {
+    end.address.is_some_and(|it| it.is_multicast())
 }
 
 fn end(address: SocketAddr) -> End {

@@ -97,7 +97,7 @@ fn parse(
         b"meta" => return meta(data, rule),
         b"ct" => ct(data)?,
         b"payload" => payload(data)?,
-        b"exthdr" => exthdr(data)?,
+        b"exthdr" => exthdr(data, rule)?,
         b"fib" => fib(data)?,
         b"bitwise" => bitwise(data)?,
         b"byteorder" => byteorder(data)?,
@@ -216,28 +216,38 @@ fn payload(data: Data<'_>) -> Option<Step> {
     Some(load(field, data.register(DESTINATION)?))
 }
 
-/// Our packets have TCP options, but no IP options or extension headers.
-fn exthdr(data: Data<'_>) -> Option<Step> {
+/// Our packets have TCP options, but no IP options, and no extension header but that of a fragment.
+fn exthdr(data: Data<'_>, rule: &mut Rule) -> Option<Step> {
     const DESTINATION: u16 = 1;
     const TYPE: u16 = 2;
     const LEN: u16 = 4;
     const FLAGS: u16 = 5;
     const OPERATION: u16 = 6;
+    const IPV6_HEADER: i32 = 0;
     const TCP_OPTION: i32 = 1;
     const ASKS_IF_PRESENT: i32 = 1;
     let to = data.register(DESTINATION)?;
     let kind = i32::from(*data.0.get(TYPE)?.0.first()?);
     let is_transport = matches!(kind, libc::IPPROTO_TCP | libc::IPPROTO_UDP);
-    Some(
-        if is_transport || data.number(OPERATION) == Some(TCP_OPTION) {
+    let asks_if_present = data.number(FLAGS) == Some(ASKS_IF_PRESENT);
+    let step = match data.number(OPERATION).unwrap_or(IPV6_HEADER) {
+        operation if is_transport || operation == TCP_OPTION => {
             load(Field::Optional(data.byte(LEN)?), to)
-        } else if data.number(FLAGS) == Some(ASKS_IF_PRESENT) {
-            let bytes = [0].into();
-            Step::Constant { bytes, to }
-        } else {
-            Step::Test(Test::Never)
+        }
+        IPV6_HEADER if kind == libc::IPPROTO_FRAGMENT && asks_if_present => {
+            load(Field::HasFragmentHeader, to)
+        }
+        IPV6_HEADER if kind == libc::IPPROTO_FRAGMENT => {
+            rule.push(Step::Test(Test::equal(Field::HasFragmentHeader, &[1])));
+            load(Field::Unknown(data.byte(LEN)?), to)
+        }
+        _ if asks_if_present => Step::Constant {
+            bytes: [0].into(),
+            to,
         },
-    )
+        _ => Step::Test(Test::Never),
+    };
+    Some(step)
 }
 
 fn fib(data: Data<'_>) -> Option<Step> {

@@ -382,11 +382,10 @@ impl Layout {
                 tests.push(Test::masked(field, mask, &value).inverted_if(inverts(inversion)));
             }
         }
-        let is_for_fragments =
-            !self.is_ipv6() && (entry.0[self.flags] & FRAGMENT != 0) && !inverts(INVERT_FRAGMENT);
-        Some(match is_for_fragments {
-            true => vec![Test::Never],
-            false => tests,
-        })
+        if !self.is_ipv6() && entry.0[self.flags] & FRAGMENT != 0 {
+            let wanted = !inverts(INVERT_FRAGMENT);
+            tests.push(Test::equal(Field::IsLaterFragment, &[wanted.into()]));
+        }
+        Some(tests)
     }
 }

@@ -8,6 +8,7 @@ use super::ruleset::{Field, Point, Side};
 /// The size of nftables' registers together.
 pub const LONGEST: usize = 64;
 const LOOPBACK: u32 = 1;
+const FRAGMENT_HEADER: u8 = libc::IPPROTO_FRAGMENT as u8;
 const UDP_HEADER: usize = 8;
 
 // `NF_CT_STATE_*` and `IPS_*`.
@@ -96,11 +97,18 @@ pub enum Segment {
     NewDatagram,
     /// One of a flow that it has seen in both directions.
     LaterDatagram,
+    /// A datagram's parts, which pass only the hooks that come before reassembly.
+    FirstFragment,
+    LaterFragment,
 }
 
 impl Segment {
     pub fn is_udp(self) -> bool {
-        matches!(self, Segment::NewDatagram | Segment::LaterDatagram)
+        matches!(self, Segment::NewDatagram | Segment::LaterDatagram) || self.is_fragment()
+    }
+
+    pub fn is_fragment(self) -> bool {
+        matches!(self, Segment::FirstFragment | Segment::LaterFragment)
     }
 
     /// Whether connection tracking calls it new, so that it may pass the chains that translate.
@@ -210,9 +218,15 @@ impl<'a> Packet<'a> {
         if traffic.ipv6 {
             (header[0], header[6]) = (partly(0x60, 0x0f), protocol);
         } else {
-            // No options, and no fragment.
+            // No options.
             (header[0], header[9]) = (Byte::known(0x45), protocol);
             (header[6], header[7]) = (partly(0, 0x40), Byte::ZERO);
+        }
+        match segment {
+            _ if traffic.ipv6 && segment.is_fragment() => header[6] = Byte::known(FRAGMENT_HEADER),
+            Segment::FirstFragment => header[6] = partly(0x20, 0x40),
+            Segment::LaterFragment => (header[6], header[7]) = (partly(0, 0x7f), Byte::RANDOM),
+            _ => {}
         }
         for (side, port_at) in [(Side::Source, 0), (Side::Destination, 2)] {
             let (address, at) = (packet.address(side), packet.address_at(side));
@@ -226,7 +240,7 @@ impl<'a> Packet<'a> {
             Segment::SynAck => partly(SYN | ACK, ECN),
             Segment::Ack => partly(ACK, FIN | PSH | ECN),
             Segment::Reset => partly(RST, ACK),
-            Segment::NewDatagram | Segment::LaterDatagram => Byte::RANDOM,
+            _ => Byte::RANDOM,
         };
         packet
     }
@@ -260,6 +274,10 @@ impl<'a> Packet<'a> {
                     ..header(&self.network[..if ipv6 { 40 } else { 20 }], at, len)
                 }
             }
+            Field::Transport { at, len } if self.segment == Segment::LaterFragment => Reading {
+                exists: Truth::No,
+                ..header(&self.transport[..UDP_HEADER], at, len)
+            },
             Field::Transport { at, len } if self.segment.is_udp() => {
                 header(&self.transport[..UDP_HEADER], at, len)
             }
@@ -275,6 +293,12 @@ impl<'a> Packet<'a> {
             }
             Field::PacketType if self.way == Way::In => Reading::known(&[libc::PACKET_HOST]),
             Field::PacketType => Reading::random(1),
+            Field::HasFragmentHeader => {
+                Reading::known(&[(ipv6 && self.segment.is_fragment()).into()])
+            }
+            Field::IsLaterFragment => {
+                Reading::known(&[(self.segment == Segment::LaterFragment).into()])
+            }
             Field::Mark => Reading::number(0),
             Field::Interface { out } => self.interface(point, out, false),
             Field::InterfaceName { out } => self.interface(point, out, true),

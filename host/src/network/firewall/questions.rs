@@ -67,7 +67,7 @@ impl Network {
     }
 
     /// Fails unless the firewall and IPsec would pass every datagram between two ends untouched, in
-    /// both directions, whether or not connection tracking knows the flow. It judges whole datagrams.
+    /// both directions, whether or not connection tracking knows the flow.
     ///
     /// A `local` group is only received, and a `remote` one is only sent to. `None` stands for any
     /// unicast peer, an unspecified address for any unicast one, and port 0 for any port.

@@ -313,6 +313,10 @@ pub enum Field {
     EtherType,
     Protocol,
     PacketType,
+    /// 1 if an IPv6 packet has a fragment header, and else 0.
+    HasFragmentHeader,
+    /// 1 for a fragment that is not the first, and so has no ports.
+    IsLaterFragment,
     Mark,
     Interface {
         out: bool,

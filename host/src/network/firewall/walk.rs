@@ -106,9 +106,13 @@ impl Fates {
 /// What the whole ruleset may do to a packet. With `heeds_untrack`, such a rule ends its way.
 pub fn fates(ruleset: &Ruleset, packet: &Packet, heeds_untrack: bool) -> Fates {
     let mut hooks = Vec::new();
+    let sees = |hook: &Hook| !packet.segment.is_fragment() || sees_fragments(ruleset, packet, hook);
     let subsystems = ruleset.subsystems_for(packet.traffic.ipv6);
     for (index, subsystem) in subsystems.into_iter().enumerate() {
-        let passed = subsystem.hooks.iter().filter(|hook| passes(packet, hook));
+        let passed = subsystem
+            .hooks
+            .iter()
+            .filter(|hook| passes(packet, hook) && sees(hook));
         hooks.extend(passed.map(|hook| (index as u8, hook)));
     }
     let order = |(_, hook): &(u8, &Hook)| (hook.point.is_incoming(), hook.point, hook.priority);
@@ -153,6 +157,17 @@ pub fn may_translate(
     };
     let fates = Walk::new(ruleset, (0, subsystem), &hook, packet, false).rule(rule, (0, false));
     !fates.is_within(Fates::CONTINUE)
+}
+
+/// Connection tracking reassembles early. Without it, IPv4 does so before the input hook, and IPv6 after.
+fn sees_fragments(ruleset: &Ruleset, packet: &Packet, hook: &Hook) -> bool {
+    let ipv6 = packet.traffic.ipv6;
+    let tracks = (ruleset.subsystems_for(ipv6).iter()).any(|it| it.uses.tracking);
+    match hook.point {
+        Point::Prerouting => !tracks || hook.priority <= libc::NF_IP_PRI_CONNTRACK_DEFRAG,
+        Point::Input => !tracks && ipv6,
+        _ => true,
+    }
 }
 
 fn passes(packet: &Packet, hook: &Hook) -> bool {

@@ -48,8 +48,8 @@ impl Extension<'_> {
         Some(match (self.name, self.revision) {
             (b"comment", _) => Vec::new(),
             (b"tcp", 0) => self.tcp()?,
-            (b"udp", 0) => self.both_ports(self.byte(8)?)?,
-            (b"multiport", 1) => vec![self.multiport()?],
+            (b"udp", 0) => [self.both_ports(self.byte(8)?)?, vec![has_ports()]].concat(),
+            (b"multiport", 1) => vec![self.multiport()?, has_ports()],
             (b"conntrack", 1..=3) => self.conntrack()?,
             (b"state", 0) => vec![Test::has_any(Field::State, self.info.u32()?)],
             (b"addrtype", 1) => self.addrtype()?,
@@ -70,8 +70,9 @@ impl Extension<'_> {
                 const NONE: u16 = 4;
                 vec![Test::Never.inverted_if(self.info.u16_at(304)? & NONE != 0)]
             }
-            // Our packets have no extension headers.
-            (b"rt" | b"frag" | b"hbh" | b"dst", 0) => vec![Test::Never],
+            (b"frag", 0) => vec![Test::equal(Field::HasFragmentHeader, &[1]), Test::Maybe],
+            // Our packets have no other extension headers.
+            (b"rt" | b"hbh" | b"dst", 0) => vec![Test::Never],
             (b"helper" | b"connbytes", _) => vec![Test::has_any(Field::Tracked(4), u32::MAX)],
             _ => return None,
         })
@@ -291,6 +292,10 @@ impl Extension<'_> {
             _ => mark(packet, connection, [packets, own, 0]),
         })
     }
+}
+
+fn has_ports() -> Test {
+    Test::equal(Field::IsLaterFragment, &[0])
 }
 
 fn mark(target: Field, source: Field, [clear, keep, xor]: [u32; 3]) -> Step {
