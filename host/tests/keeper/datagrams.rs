@@ -2,11 +2,13 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use rustix::net::{self, AddressFamily, RecvFlags, SocketType, ipproto, sockopt};
 use rustix::thread::CapabilitySet;
-use warmwire_harness::{Host, PATIENCE, Pair, is_real_root, skip, wait_until};
+use warmwire_harness::{
+    CLIENT_V4, Host, PATIENCE, Pair, SERVER_V4, is_real_root, skip, wait_until,
+};
 use warmwire_host::keeper::{Door, Session};
 use warmwire_ring::{DatagramRule, Opened};
 
@@ -167,7 +169,7 @@ fn flows_addresses_and_interfaces_are_told_apart() {
         silence("eth1", &both_ports());
         silence("eth0", &[port([198, 51, 100, 9].into(), PORT)]);
         silence("eth0", &FAMILIES.map(|family| flow_from(family, 7001)));
-        // The server must not learn eth0's address at eth1.
+        // Otherwise the server might learn eth0's address at eth1.
         net.client.sysctl("net/ipv4/conf/all/arp_ignore", "1");
         for family in FAMILIES {
             assert!(arrives(net, &socket, family, 7000, 64));
@@ -213,6 +215,39 @@ fn drain(opened: &mut Opened) -> Vec<usize> {
     lengths
 }
 
+/// Sends 64 bytes to [`PORT`] over IPv4, in a frame with a VLAN tag.
+fn send_tagged(net: &Pair, to: [u8; 6], tag: u16) {
+    let mut ip = [
+        &[0x45, 0, 0, 92, 0, 0, 0, 0, 64, 17, 0, 0][..],
+        &SERVER_V4.octets(),
+        &CLIENT_V4.octets(),
+    ]
+    .concat();
+    smoltcp::wire::Ipv4Packet::new_unchecked(&mut ip).fill_checksum();
+    let [link, udp] = [&[0x8100, tag, 0x0800][..], &[7000, PORT, 72, 0]]
+        .map(|words| Vec::from_iter(words.iter().flat_map(|it| it.to_be_bytes())));
+    let frame = [&to[..], &[2; 6], &link, &ip, &udp, &noise(1, 64)].concat();
+    net.server.enter(|| {
+        let socket = net::socket(AddressFamily::PACKET, SocketType::RAW, None).unwrap();
+        // SAFETY: zeroes are valid for it.
+        let mut address: libc::sockaddr_ll = unsafe { std::mem::zeroed() };
+        (address.sll_family, address.sll_ifindex) = (libc::AF_PACKET as u16, eth0().index as i32);
+        let (name, len) = ((&raw const address).cast(), size_of_val(&address) as u32);
+        // SAFETY: the frame and the address are as long as stated.
+        let sent = unsafe {
+            libc::sendto(
+                socket.as_raw_fd(),
+                frame.as_ptr().cast(),
+                frame.len(),
+                0,
+                name,
+                len,
+            )
+        };
+        assert_eq!(sent, frame.len() as isize);
+    });
+}
+
 #[test]
 fn on_a_bridge_each_datagram_goes_either_to_the_ring_or_to_the_socket() {
     with_session(|net, session| {
@@ -232,6 +267,10 @@ fn on_a_bridge_each_datagram_goes_either_to_the_ring_or_to_the_socket() {
         opened.steering.add_datagrams(&both_ports()).unwrap();
         (session.silence_datagrams(bridge.index, &[socket.as_fd()], &both_ports())).unwrap();
         reload_ruleset(net);
+        // A tag that holds only a priority is none. So the socket gets only the long datagram.
+        send_tagged(net, bridge.mac, 0xa000);
+        wait_until("the ring has it", || drain(&mut opened) == [64]);
+        assert!(arrives(net, &socket, FAMILIES[0], 7000, LONG));
         for firewall in ["true", TRACKING] {
             net.client.sh(firewall);
             for filters in [0, 1] {
@@ -281,7 +320,7 @@ fn only_a_socket_that_is_bound_there_proves_the_right() {
         );
         let on_loopback = bind(("::", PORT + 3));
         let name = c"lo".as_ptr().cast();
-        let fd = std::os::fd::AsRawFd::as_raw_fd(&on_loopback);
+        let fd = on_loopback.as_raw_fd();
         // SAFETY: the name has three bytes.
         let outcome =
             unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name, 3) };
@@ -420,7 +459,7 @@ fn diverted_rings_take_their_ports_and_flows_and_each_get_a_copy_of_a_group() {
         sessions[3].divert_datagrams(other, &[], &groups).unwrap();
         sessions[3].silence_datagrams(index, &[], &groups).unwrap();
         socket
-            .join_multicast_v4(&GROUPS[0].parse().unwrap(), &warmwire_harness::CLIENT_V4)
+            .join_multicast_v4(&GROUPS[0].parse().unwrap(), &CLIENT_V4)
             .unwrap();
         socket
             .join_multicast_v6(&GROUPS[1].parse().unwrap(), index)

@@ -10,7 +10,7 @@ use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use warmwire_harness::wait_until;
 use warmwire_host::handoff::RestoreError;
 use warmwire_host::keeper::{Door, Privileges};
-use warmwire_ring::PortRange;
+use warmwire_ring::{DatagramRule, PortRange};
 
 use crate::checkpoint::{self, set};
 use crate::handoff::{freeze, placement};
@@ -42,6 +42,43 @@ fn a_verbs_rule_is_installed_only_for_ports_and_addresses_of_the_session() {
             install(ports_rule(own, block)).raw_os_error(),
             Some(libc::ENOTTY)
         );
+    });
+}
+
+#[test]
+fn a_verbs_rule_for_udp_is_installed_only_for_a_group_or_a_socket_that_is_shown() {
+    with_session(|_, session| {
+        let [(own, far), _] = FAMILIES;
+        let not_a_device = std::fs::File::open("/dev/null").unwrap();
+        let socket = std::net::UdpSocket::bind("[::]:53").unwrap();
+        let install = |sockets: &[BorrowedFd<'_>], rule: DatagramRule| {
+            let bytes = postcard::to_extend(&(eth0().index, rule, [2u8; 6], 1u8, 7u32), Vec::new());
+            let rule = postcard::from_bytes(&bytes.unwrap()).unwrap();
+            (session.install_datagrams(not_a_device.as_fd(), sockets, &rule)).unwrap_err()
+        };
+        let port = |address, port| DatagramRule::Port {
+            local: std::net::SocketAddr::new(address, port),
+        };
+        let (shown, group) = ([socket.as_fd()], [233, 252, 0, 1].into());
+        for (sockets, rule, kind) in [
+            (&[][..], port(own, 53), ErrorKind::PermissionDenied),
+            (&shown, port(own, 54), ErrorKind::PermissionDenied),
+            (&shown, port(far, 53), ErrorKind::AddrNotAvailable),
+            (
+                &shown,
+                DatagramRule::Group { group: own },
+                ErrorKind::InvalidInput,
+            ),
+        ] {
+            assert_eq!(install(sockets, rule).kind(), kind, "{rule:?}");
+        }
+        // These get as far as the device.
+        for (sockets, rule) in [
+            (&shown[..], port(own, 53)),
+            (&[], DatagramRule::Group { group }),
+        ] {
+            assert_eq!(install(sockets, rule).raw_os_error(), Some(libc::ENOTTY));
+        }
     });
 }
 

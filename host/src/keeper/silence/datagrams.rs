@@ -9,7 +9,7 @@
 
 use std::net::SocketAddr;
 
-use libc::NFT_PAYLOAD_NETWORK_HEADER as IP;
+use libc::{NFT_PAYLOAD_LL_HEADER as LINK, NFT_PAYLOAD_NETWORK_HEADER as IP};
 use rustix::io::{Errno, Result};
 use warmwire_ring::DatagramRule;
 use warmwire_stack::Flow;
@@ -29,6 +29,8 @@ pub const GROUPS: &str = "groups";
 /// Like the bitmap for TCP, and apart from it so that neither protocol pays for the other's ports.
 const USED: &str = "udpused";
 const UDP: u8 = libc::IPPROTO_UDP as u8;
+const VLAN_TAG: Field = Field(LINK, 14, 2);
+const VLAN_ID: u16 = 0xfff;
 
 /// The sets that all sessions share, in the order of their look-ups.
 pub const SHARED: [Shared; 4] = [
@@ -138,13 +140,18 @@ pub fn add_branch(batch: &mut Batch<'_>, chain: &str) {
 pub fn add_bridge_hook(batch: &mut Batch<'_>, chain: &str, device: &[u8]) {
     const NF_INET_INGRESS: i32 = 5;
     batch.add_base_chain(chain, NF_INET_INGRESS, PRIORITY, Some(device));
+    // A frame that still has a VLAN tag here belongs to another interface, unless the id is zero.
     for v6 in [false, true] {
-        // A frame that still has a VLAN tag here belongs to another interface.
         batch.append_rule(chain, "", |rule| {
             ruleset::is_of_version(is_udp(rule), Family::Netdev, v6);
             rule.then(Verdict::Goto(DATAGRAMS));
         });
     }
+    batch.append_rule(chain, "", |rule| {
+        ruleset::has_ether_type(is_udp(rule), (libc::ETH_P_8021Q as u16).to_be_bytes());
+        rule.load(VLAN_TAG).mask(VLAN_ID).equals(&[0; 2]);
+        rule.then(Verdict::Goto(DATAGRAMS));
+    });
 }
 
 fn is_udp<'a, 'b, 'c>(rule: &'c mut Expressions<'a, 'b>) -> &'c mut Expressions<'a, 'b> {

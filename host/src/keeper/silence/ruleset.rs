@@ -444,13 +444,15 @@ pub fn is_of_version<'a, 'b, 'c>(
     };
     match family {
         Family::Inet => rule.meta(libc::NFT_META_NFPROTO).equals(&[protocol as u8]),
-        // Read from the frame, this also tells one that has a VLAN tag. The interface's type is for `nft`.
-        Family::Netdev => rule
-            .meta(libc::NFT_META_IIFTYPE)
-            .equals(&libc::ARPHRD_ETHER.to_ne_bytes())
-            .load(ETHER_TYPE)
-            .equals(&ether_type(v6)),
+        Family::Netdev => has_ether_type(rule, ether_type(v6)),
     }
+}
+
+/// Read from the frame, this also tells one that has a VLAN tag. The interface's type is for `nft`.
+pub fn has_ether_type<'a, 'b, 'c>(rule: Rule<'a, 'b, 'c>, bytes: [u8; 2]) -> Rule<'a, 'b, 'c> {
+    rule.meta(libc::NFT_META_IIFTYPE);
+    rule.equals(&libc::ARPHRD_ETHER.to_ne_bytes());
+    rule.load(ETHER_TYPE).equals(&bytes)
 }
 
 fn ether_type(v6: bool) -> [u8; 2] {
