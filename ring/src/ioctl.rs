@@ -7,6 +7,9 @@ use syscalls::Sysno;
 
 use crate::syscall;
 
+/// These pass on frames from a kernel on the same machine, as that kernel left them.
+const VIRTUAL_DRIVERS: [&[u8]; 4] = [b"veth", b"bridge", b"macvlan", b"ipvlan"];
+
 /// An `ETHTOOL_G*` command whose answer is a structure of fixed size.
 #[derive(Clone, Copy)]
 #[repr(u32)]
@@ -35,6 +38,11 @@ impl Answer {
     pub fn text(&self, word: usize) -> Vec<u8> {
         let bytes = self.0[word..].iter().flat_map(|word| word.to_ne_bytes());
         bytes.take(32).take_while(|&byte| byte != 0).collect()
+    }
+
+    /// For an answer to [`Question::DriverInfo`].
+    pub(crate) fn names_virtual_driver(&self) -> bool {
+        VIRTUAL_DRIVERS.contains(&&*self.text(1))
     }
 }
 

@@ -20,6 +20,13 @@ pub trait Ring: Send {
     /// The next frame, whose buffer goes back to the ring on the next call. Cheap when empty.
     fn receive(&mut self) -> Option<Received<'_>>;
 
+    /// Whether the ring may lose, and count as dropped, the datagrams that a sender on this machine
+    /// passes to the interface as one frame (`UDP_SEGMENT`). A caller that hides the ring's UDP from
+    /// the kernel then loses them for good. Never changes.
+    fn loses_merged_datagrams(&self) -> bool {
+        false
+    }
+
     /// Room for the largest frame, or `None` while the transmit queue is full. No descriptor
     /// announces new room, so try again shortly. The room may be abandoned, and until a `commit`
     /// or `flush` each call gives the same.

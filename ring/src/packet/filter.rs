@@ -216,3 +216,37 @@ fn decide(flows: &[&Pattern], blocks: &[&Pattern], excluded: &[&Pattern]) -> Vec
     code.push(ACCEPT);
     code
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{DatagramRule, Rule};
+
+    #[test]
+    fn rules_for_udp_change_nothing_on_the_way_of_a_tcp_frame() {
+        let (mut covers, mut datagrams) = (Covers::default(), Datagrams::default());
+        for local in ["198.51.100.9:80", "[2001:db8::9]:80"].map(|it| it.parse().unwrap()) {
+            covers.add(
+                (&Rule::Flow {
+                    local,
+                    remote: local,
+                })
+                    .try_into()
+                    .unwrap(),
+            );
+            datagrams.add((&DatagramRule::Port { local }).try_into().unwrap());
+        }
+        let [alone, both] = [Vec::new(), datagrams.compile(Detail::Full)]
+            .map(|udp| compile(&covers, &BTreeSet::new(), udp));
+        let (fields, end) = (
+            |it: &sock_filter| (it.code, it.jt, it.jf, it.k),
+            alone.len() - 1,
+        );
+        let changed = (0..end).filter(|&at| fields(&alone[at]) != fields(&both[at]));
+        // The exits for other stations, for VLANs, and in each family for other protocols.
+        let exits: Vec<_> = changed
+            .map(|at| (fields(&alone[at]), at + 1 + both[at].k as usize))
+            .collect();
+        assert_eq!(exits, [(fields(&REJECT), end); 4]);
+    }
+}

@@ -74,6 +74,7 @@ pub fn open(
         receive_burst: receive_buffer.min(receiver.capacity() * interface.mtu as usize),
         receiver,
         splitter: Splitter::new(),
+        loses_merged_datagrams: splitter::are_dropped_by_kernel(&socket, interface.index),
         transmitter,
         socket,
         sieve,
@@ -91,6 +92,7 @@ pub fn open(
 struct PacketRing {
     receiver: Receiver,
     splitter: Splitter,
+    loses_merged_datagrams: bool,
     transmitter: Transmitter,
     socket: Arc<Socket>,
     sieve: Arc<Sieve>,
@@ -130,6 +132,10 @@ impl Ring for PacketRing {
             return Some(self.splitter.next(&mut self.counters));
         }
         Some(receive::deliver(bytes, &mut self.counters))
+    }
+
+    fn loses_merged_datagrams(&self) -> bool {
+        self.loses_merged_datagrams
     }
 
     fn reserve(&mut self) -> Option<&mut [u8]> {

@@ -4,7 +4,9 @@
 //! headers, whose lengths cover all the payloads.
 
 use super::receive::LONG_FRAME;
+use super::socket::Socket;
 use crate::frame::{self, ETHERNET_HEADER, IPV6_HEADER, UDP_HEADER};
+use crate::ioctl::{self, Question};
 use crate::{Counters, Received};
 
 const IPV4_HEADER: usize = 20;
@@ -75,6 +77,22 @@ impl Splitter {
             checksum_verified: true,
         }
     }
+}
+
+/// Whether such frames can reach the interface and not the socket. Before Linux 6.2 the virtio header
+/// had no type for them, so the kernel dropped them. A NIC's own come only from GRO, which merges UDP
+/// only on request.
+pub fn are_dropped_by_kernel(socket: &Socket, interface: u32) -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map(str::parse::<u32>);
+    let is_old = matches!((numbers.next(), numbers.next()), (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < (6, 2));
+    is_old
+        && ioctl::name_of(socket.descriptor(), interface)
+            .and_then(|name| ioctl::ethtool(socket.descriptor(), &name, Question::DriverInfo))
+            .is_ok_and(|answer| answer.names_virtual_driver())
 }
 
 fn udp_offset(frame: &[u8]) -> Option<usize> {

@@ -7,9 +7,6 @@ use crate::descriptor::Descriptor;
 use crate::ioctl::{self, Answer, Question};
 use crate::netlink::{Channel, Request};
 
-/// These pass on frames from a kernel on the same machine, as that kernel left them.
-const VIRTUAL_DRIVERS: [&[u8]; 4] = [b"veth", b"bridge", b"macvlan", b"ipvlan"];
-
 pub struct Driver {
     pub receive_queues: u32,
     /// How many receive queues it can be given.
@@ -38,12 +35,11 @@ impl Driver {
         let channels = ask(Question::Channels)?.0;
         let [most, now] = [1, 5].map(|at| channels[at].saturating_add(channels[at + 3]).max(1));
         let [_, _, _, _, _, receive_ring, ..] = ask(Question::RingSizes)?.0;
-        let driver = ask(Question::DriverInfo)?.text(1);
         Ok(Self {
             receive_queues: now,
             most_queues: most.max(now),
             receive_ring,
-            is_virtual: VIRTUAL_DRIVERS.contains(&&*driver),
+            is_virtual: ask(Question::DriverInfo)?.names_virtual_driver(),
         })
     }
 }

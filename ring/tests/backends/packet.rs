@@ -5,9 +5,12 @@ use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use warmwire_harness::wait_until;
 use warmwire_ring::Backend::Packet;
 use warmwire_ring::DatagramRule::{Group, Port};
-use warmwire_ring::{Interface, RingConfig, Rule, SteerError, open};
+use warmwire_ring::{
+    Diversion, Interface, RingConfig, Rule, SteerError, Steering, open, open_or_divert,
+};
 
-use crate::multicast::{thousand_groups, to_group};
+use crate::datagram::Datagram;
+use crate::multicast::{group, thousand_groups, to_group};
 use crate::rig::Family::{self, V4};
 use crate::rig::{Lane, Link, PORT, config};
 use crate::segment::{Segment, noise};
@@ -266,6 +269,63 @@ fn a_datagram_whose_tag_holds_only_a_priority_is_taken() {
         let frame = datagram.inbound();
         wire.send_frame(&[&frame[..12], &[0x81, 0, 0xa0, 0], &frame[12..]].concat());
         assert_eq!(lane.receive_datagram(), datagram);
+    }
+}
+
+#[test]
+fn on_an_old_kernel_a_ring_on_veth_says_that_it_loses_merged_datagrams() {
+    const UNAME26: libc::c_ulong = 0x2_0000;
+    let link = Link::new();
+    // SAFETY: it only makes `uname` tell this thread that the kernel is 2.6.
+    assert_ne!(unsafe { libc::personality(UNAME26) }, -1);
+    assert!(link.open(Packet).ring.loses_merged_datagrams());
+    // A driver that is not among those which pass a kernel's frames on.
+    let (index, name) = (1, "lo".into());
+    let other = open(
+        &Interface {
+            index,
+            name,
+            ..link.interface()
+        },
+        config(Packet),
+    );
+    assert!(!other.unwrap().ring.loses_merged_datagrams());
+}
+
+#[test]
+fn a_diverted_ring_takes_datagrams_and_multicast() {
+    struct Elsewhere;
+    impl Steering for Elsewhere {
+        fn add(&mut self, _: &[Rule]) -> Result<(), SteerError> {
+            Ok(())
+        }
+        fn remove(&mut self, _: &[Rule]) {}
+    }
+    let link = Link::new();
+    let (wire, ether_type) = (link.wire(), *Diversion::TYPES.start());
+    link.near.sh(&format!(
+        "nft 'add table netdev test
+              add chain netdev test in {{ type filter hook ingress device eth0 priority 0; }}
+              add rule netdev test in meta l4proto udp @ll,96,16 set {ether_type} fwd to lo'"
+    ));
+    let divert = || {
+        Some(Diversion {
+            ether_type,
+            steering: Box::new(Elsewhere),
+        })
+    };
+    let mut lane =
+        Lane::new(open_or_divert(&link.interface(), config(Packet), true, &divert).unwrap());
+    for family in Family::BOTH {
+        for datagram in [to_port(family, 53), to_group(group(family, 1), 53)] {
+            wire.send_frame(&datagram.inbound());
+            assert_eq!(lane.receive_datagram(), datagram);
+            lane.send_datagram(&datagram);
+            assert_eq!(
+                wire.receive_as(|frame| Datagram::parse(frame, false)),
+                datagram
+            );
+        }
     }
 }
 

@@ -159,6 +159,9 @@ pub fn set_segment_size(socket: &UdpSocket, size: usize) {
 fn a_kernels_datagrams_arrive_one_by_one_even_if_sent_as_one_frame(backend: Backend) {
     let link = Link::new();
     let mut lane = link.open(backend);
+    if lane.ring.loses_merged_datagrams() {
+        return warmwire_harness::skip("needs Linux 6.2");
+    }
     for family in Family::BOTH {
         let (local, remote) = (family.near(53), family.far(5000));
         let peer = kernel_socket(&link.far, remote);
