@@ -11,6 +11,7 @@ use warmwire_e2e::traffic;
 use warmwire_e2e::ufw::behind_ufw;
 use warmwire_harness::Backend::{self, Kernel};
 use warmwire_harness::{Host, PATIENCE, on_each_backend, wait_until};
+use warmwire_host::network::Network;
 
 use crate::rig::*;
 
@@ -199,4 +200,40 @@ fn a_port_that_is_open_to_some_is_closed_to_the_others(backend: Backend) {
         assert_eq!(silence.kind(), ErrorKind::TimedOut);
         carried(&net.server, backend, || friend.calls(target));
     }
+}
+
+#[test]
+fn the_usual_tools_leave_udp_on_an_open_port_to_the_rings() {
+    let net = Kernel.pair();
+    let judge = |local: &str, remote: Option<&str>| {
+        net.server.enter(|| {
+            let mut network = Network::open().unwrap();
+            let eth0 = network.links().find(|it| it.interface.name == "eth0");
+            let (index, remote) = (
+                eth0.unwrap().interface.index,
+                remote.map(|it| it.parse().unwrap()),
+            );
+            let outcome = network.judge_datagrams(index, local.parse().unwrap(), remote);
+            outcome.map_err(|rule| rule.to_string())
+        })
+    };
+    let open = [
+        "198.51.100.2:7000",
+        "[2001:db8::2]:7000",
+        "233.252.0.1:7000",
+        "[ff05::db8:0:1]:7000",
+    ];
+    load(&net.server, "docker.iptables");
+    for local in open {
+        assert_eq!(judge(local, None), Ok(()), "{local}");
+    }
+    behind_ufw(&net.server, &[7000]);
+    for local in open {
+        assert_eq!(judge(local, None), Ok(()), "{local}");
+        let closed = judge(&local.replace("7000", "7001"), None);
+        assert!(closed.unwrap_err().contains("drop"), "{local}");
+    }
+    // kube-proxy translates by the peer's address.
+    load(&net.server, "kube-proxy.iptables");
+    assert_eq!(judge(open[0], Some("198.51.100.1:7000")), Ok(()));
 }
