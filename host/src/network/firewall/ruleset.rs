@@ -165,7 +165,7 @@ pub struct Hook {
     pub ipv6: Option<bool>,
     /// At ingress and egress: what the names of its devices start with, a final NUL included.
     pub devices: Vec<Vec<u8>>,
-    /// It sees only a connection's first packet.
+    /// It sees only a flow's first packet.
     pub is_nat: bool,
     pub chain: u32,
     pub policy: Action,
