@@ -58,16 +58,12 @@ fn send(peer: &Host, (local, remote): (IpAddr, IpAddr), from: u16, to: SocketAdd
     // Another test's fork may still have a copy of the last sender.
     sockopt::set_socket_reuseaddr(&sender, true).unwrap();
     net::bind(&sender, &SocketAddr::new(remote, from)).unwrap();
-    // On one processor, frames keep their order.
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            let mut one = rustix::thread::CpuSet::new();
-            one.set(rustix::thread::sched_getcpu());
-            rustix::thread::sched_setaffinity(None, &one).unwrap();
-            sender.send_to(&noise(1, len), to).unwrap();
-            sender.send_to(b"", follower.local_addr().unwrap()).unwrap();
-        });
-    });
+    // On one processor, frames keep their order. The thread stays there for later calls.
+    let mut one = rustix::thread::CpuSet::new();
+    one.set(rustix::thread::sched_getcpu());
+    rustix::thread::sched_setaffinity(None, &one).unwrap();
+    sender.send_to(&noise(1, len), to).unwrap();
+    sender.send_to(b"", follower.local_addr().unwrap()).unwrap();
     follower.recv(&mut [0]).unwrap();
 }
 

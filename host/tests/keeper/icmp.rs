@@ -70,10 +70,8 @@ fn a_datagram_that_is_too_big_is_reported_and_lowers_the_path_mtu() {
             // That error has not even woken us.
             for fd in listener.descriptors() {
                 // SAFETY: the listener keeps it open.
-                assert_eq!(
-                    rustix::io::ioctl_fionread(unsafe { BorrowedFd::borrow_raw(fd) }),
-                    Ok(0)
-                );
+                let socket = unsafe { BorrowedFd::borrow_raw(fd) };
+                assert_eq!(rustix::io::ioctl_fionread(socket), Ok(0));
             }
             assert_eq!(network.path_mtu(&query), Some(1500));
 
