@@ -6,6 +6,7 @@ use std::ptr;
 use rustix::io::{Errno, Result};
 
 use super::abi::{self, Zeroed};
+use super::clock::Clock;
 use super::fork::Owner;
 use super::handle::{Handle, check};
 use super::library::{self, Library};
@@ -21,6 +22,7 @@ pub struct Operations {
     pub create_flow: abi::CreateFlow,
     pub destroy_flow: abi::Destroy<abi::Flow>,
     pub create_qp_ex: Option<abi::CreateQpEx>,
+    create_cq_ex: Option<abi::CreateCqEx>,
     query_device_ex: abi::QueryDeviceEx,
 }
 
@@ -39,6 +41,7 @@ pub struct Device {
     pub attributes: abi::DeviceAttrEx,
     /// Set if the provider is libmlx5.
     pub mlx5: Option<abi::InitObj>,
+    pub clock: Option<Clock>,
     pub owner: Owner,
     /// Readable when [`take_damage`](Self::take_damage) has an event to fetch.
     pub events: RawFd,
@@ -61,7 +64,11 @@ impl Device {
         check(unsafe {
             (operations.query_device_ex)(context.get(), ptr::null(), &mut attributes, size)
         })?;
+        let clock = (library::mlx5_get_clock_info(operations.post_send)
+            .zip(operations.create_cq_ex))
+        .and_then(|(get_info, create_queue)| Clock::of(&context, get_info, create_queue));
         Ok(Self {
+            clock,
             context,
             library,
             operations,
@@ -175,6 +182,7 @@ impl Operations {
             create_flow: extended.ibv_create_flow?,
             destroy_flow: extended.ibv_destroy_flow?,
             create_qp_ex: extended.create_qp_ex,
+            create_cq_ex: extended.create_cq_ex,
             query_device_ex: extended.query_device_ex?,
         })
     }

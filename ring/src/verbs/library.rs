@@ -84,8 +84,21 @@ impl Library {
 
 /// `mlx5dv_init_obj`, if the provider that has `post_send` is libmlx5.
 pub fn mlx5_init_obj(post_send: Post<SendWr>) -> Option<InitObj> {
-    // SAFETY: `dladdr` fills the struct with the name of a loaded object. libibverbs never unloads a
-    // provider, and the symbol is given the type that mlx5dv.h declares for it.
+    // SAFETY: this is the type that mlx5dv.h declares for it.
+    unsafe { provider_symbol(post_send, "mlx5dv_init_obj\0") }
+}
+
+/// The same for `mlx5dv_get_clock_info`.
+pub fn mlx5_get_clock_info(post_send: Post<SendWr>) -> Option<GetClockInfo> {
+    // SAFETY: as above.
+    unsafe { provider_symbol(post_send, "mlx5dv_get_clock_info\0") }
+}
+
+/// # Safety
+/// As for [`symbol`].
+unsafe fn provider_symbol<F>(post_send: Post<SendWr>, name: &str) -> Option<F> {
+    // SAFETY: `dladdr` fills the struct with the name of a loaded object, and libibverbs never unloads a
+    // provider.
     unsafe {
         let mut provider: libc::Dl_info = std::mem::zeroed();
         if libc::dladdr(post_send as *const c_void, &mut provider) == 0 {
@@ -96,7 +109,7 @@ pub fn mlx5_init_obj(post_send: Post<SendWr>) -> Option<InitObj> {
             loader_error();
             return None;
         }
-        symbol(handle, "mlx5dv_init_obj\0").ok()
+        symbol(handle, name).ok()
     }
 }
 

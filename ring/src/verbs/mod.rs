@@ -3,7 +3,9 @@
 //! The kernel takes no part in the data path, and never sees a steered frame.
 
 mod abi;
+mod clock;
 mod command;
+mod departures;
 mod device;
 mod discovery;
 mod domain;
@@ -28,8 +30,8 @@ use rustix::io::Errno;
 use crate::error::{ANOTHER_BACKEND, Context, LOCKED_MEMORY, Obstacle};
 use crate::steering::Counted;
 use crate::{
-    Backend, Capabilities, Counters, Interface, Opened, Outgoing, Received, Ring, RingDescriptors,
-    RingFailure, RingSize,
+    Backend, Capabilities, Counters, Departure, HardwareStamps, Interface, Opened, Outgoing,
+    Received, Ring, RingDescriptors, RingFailure, RingSize, Stamps,
 };
 pub use command::create_flow;
 use device::{Damage, Device};
@@ -79,6 +81,7 @@ fn open_ring(
         rules: rules.clone(),
         queues,
         failure: None,
+        needs_attention: false,
         counters: Counters::default(),
     };
     ring.start()?;
@@ -116,6 +119,8 @@ struct VerbsRing {
     rules: Rules,
     owner: Owner,
     failure: Option<RingFailure>,
+    /// It has failed, or owes the time of a departure. One test keeps both out of `receive`.
+    needs_attention: bool,
     counters: Counters,
 }
 
@@ -167,16 +172,20 @@ impl VerbsRing {
             Ok(()) => self.counters.recoveries += 1,
             Err(obstacle) => self.failure = Some(RingFailure::Device(obstacle.to_string())),
         }
+        self.needs_attention |= self.failure.is_some();
         tracing::debug!(?damage, failure = ?self.failure, "the verbs device reported an error");
     }
 
     fn replace_queues(&mut self) -> Result<(), Obstacle> {
         // The old pair must let go of the buffers. If it cannot even be reset, it is dead already.
         let _ = self.queues.reset();
-        let domain = Arc::clone(&self.queues.domain);
+        let (domain, was_stamping) = (Arc::clone(&self.queues.domain), self.queues.is_stamping());
         self.queues = Arc::new(fork::withholding_mappings(DEVICE_FILES, || {
             Queues::new(domain)
         })?);
+        if was_stamping {
+            self.queues.start_stamping();
+        }
         self.restart()?;
         self.rules
             .move_to(&self.queues)
@@ -189,6 +198,18 @@ impl VerbsRing {
             .arm()
             .map_err(|_| Obstacle::new("cannot arm the completion queue", ANOTHER_BACKEND))?;
         self.start()
+    }
+
+    /// Looks for the completions of stamped frames, and says whether any has come.
+    #[cold]
+    fn has_departure(&mut self) -> bool {
+        if !self.is_usable() {
+            return false;
+        }
+        let reaped = self.transmitter.reap(&self.queues);
+        self.survive(reaped);
+        self.needs_attention = self.failure.is_some() || !self.transmitter.departures.is_empty();
+        self.transmitter.departures.has_known()
     }
 
     /// Says whether there is room now.
@@ -218,8 +239,15 @@ impl Ring for VerbsRing {
     }
 
     fn receive(&mut self) -> Option<Received<'_>> {
-        if !self.is_usable() {
-            return None;
+        if self.needs_attention || !self.owner.is_this_process() {
+            if self.has_departure() {
+                return Some(Received {
+                    frame: &[],
+                    checksum_verified: false,
+                });
+            } else if !self.is_usable() {
+                return None;
+            }
         }
         // SAFETY: the frame borrows the whole ring.
         unsafe { self.receiver.next(&self.queues, &mut self.counters) }.unwrap_or_else(|damage| {
@@ -257,7 +285,43 @@ impl Ring for VerbsRing {
     }
 
     fn has_unsent(&self) -> bool {
-        !self.transmitter.is_idle()
+        !self.transmitter.is_idle() || (!self.transmitter.departures.is_empty() && self.is_usable())
+    }
+
+    fn hardware_stamps(&self) -> HardwareStamps {
+        HardwareStamps {
+            receive: self.queues.can_stamp(),
+            transmit: self.queues.can_stamp(),
+        }
+    }
+
+    fn start_hardware_stamps(&mut self) {
+        if !self.queues.is_stamping() {
+            self.receiver.forget_ticks();
+            self.queues.start_stamping();
+        }
+    }
+
+    fn received_stamps(&self) -> Stamps {
+        Stamps {
+            software: None,
+            hardware: self.queues.time_of(self.receiver.ticks()),
+        }
+    }
+
+    fn stamp_departure(&mut self, token: u64) -> bool {
+        self.start_hardware_stamps();
+        let will_stamp = self.queues.can_stamp() && self.transmitter.stamp_last(token);
+        self.needs_attention |= will_stamp;
+        will_stamp
+    }
+
+    fn take_departure(&mut self) -> Option<Departure> {
+        let mut known = std::iter::from_fn(|| self.transmitter.departures.take());
+        known.find_map(|(token, ticks)| {
+            let hardware = self.queues.time_of(ticks)?;
+            Some(Departure { token, hardware })
+        })
     }
 
     fn descriptors(&self) -> RingDescriptors {

@@ -5,8 +5,9 @@
 //! among them, only to the synthetic interface. So a `packet` ring listens there as well.
 
 use crate::{
-    Capabilities, Counters, DatagramRule, Interface, Opened, Outgoing, Received, Ring,
-    RingDescriptors, RingFailure, Rule, RuleInstaller, SteerError, Steering, sysfs,
+    Capabilities, Counters, DatagramRule, Departure, HardwareStamps, Interface, Opened, Outgoing,
+    Received, Ring, RingDescriptors, RingFailure, Rule, RuleInstaller, Stamps, SteerError,
+    Steering, sysfs,
 };
 
 /// The virtual function below `interface`, if that is a `netvsc` with one.
@@ -76,6 +77,29 @@ impl Ring for Both<Box<dyn Ring>> {
 
     fn has_unsent(&self) -> bool {
         self.direct.has_unsent()
+    }
+
+    fn hardware_stamps(&self) -> HardwareStamps {
+        self.direct.hardware_stamps()
+    }
+
+    fn start_hardware_stamps(&mut self) {
+        self.direct.start_hardware_stamps();
+    }
+
+    fn received_stamps(&self) -> Stamps {
+        // A `packet` ring has a stamp exactly when its last `receive` gave a frame.
+        Some(self.synthetic.received_stamps())
+            .filter(|stamps| *stamps != Stamps::default())
+            .unwrap_or_else(|| self.direct.received_stamps())
+    }
+
+    fn stamp_departure(&mut self, token: u64) -> bool {
+        self.direct.stamp_departure(token)
+    }
+
+    fn take_departure(&mut self) -> Option<Departure> {
+        self.direct.take_departure()
     }
 
     fn descriptors(&self) -> RingDescriptors {

@@ -1,11 +1,14 @@
 //! A raw-packet queue pair and its two completion queues.
 
+use std::num::NonZeroU64;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use rustix::io::Errno;
 
 use super::abi::{self, Zeroed};
+use super::clock::{self, Clock};
 use super::device::{Damage, Operations};
 use super::domain::Domain;
 use super::handle::{Handle, check};
@@ -26,6 +29,10 @@ pub struct Queues {
     arrivals: Handle<abi::Cq>,
     pub domain: Arc<Domain>,
     operations: Operations,
+    /// Set if the completions have stamps.
+    clock: Option<Clock>,
+    /// An [`abi::PollCq`]: the provider's, or one that reads the stamps too.
+    poll_cq: AtomicPtr<()>,
     /// The longest frame that may be sent inline.
     pub inline: usize,
     /// Set if TSO requests need the care that [`mlx5`](super::mlx5) describes.
@@ -35,18 +42,35 @@ pub struct Queues {
 impl Queues {
     /// The pair starts in the reset state.
     pub fn new(domain: Arc<Domain>) -> Result<Self, Obstacle> {
+        let clock = domain.device.clock;
+        match Self::with_clock(Arc::clone(&domain), clock) {
+            // Some cards stamp only in real time, and refuse a pair whose queues ask for ticks.
+            Err(obstacle) if clock.is_some() && obstacle.is(Errno::OPNOTSUPP) => {
+                Self::with_clock(domain, None)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn with_clock(domain: Arc<Domain>, clock: Option<Clock>) -> Result<Self, Obstacle> {
         let (device, plan) = (&domain.device, &domain.plan);
         // An error completes every request, so each queue has room for them all.
         let completions = |depth: usize, channel| {
+            let (context, mut wish) = (device.context.get(), abi::CqInitAttrEx::zeroed());
+            (wish.cqe, wish.channel) = (depth as u32, channel);
+            wish.wc_flags = abi::WC_EX_WITH_BYTE_LEN | abi::WC_EX_WITH_COMPLETION_TIMESTAMP;
             // SAFETY: the domain outlives the queue.
             unsafe {
-                let queue = (device.library.create_cq)(
-                    device.context.get(),
-                    depth as i32,
-                    ptr::null_mut(),
-                    channel,
-                    0,
-                );
+                let queue = match clock {
+                    Some(clock) => (clock.create_queue)(context, &mut wish).cast(),
+                    None => (device.library.create_cq)(
+                        context,
+                        depth as i32,
+                        ptr::null_mut(),
+                        channel,
+                        0,
+                    ),
+                };
                 Handle::new(queue, device.library.destroy_cq, &device.owner)
             }
             .context("cannot create a completion queue")
@@ -72,6 +96,8 @@ impl Queues {
             departures,
             arrivals,
             operations: device.operations,
+            clock,
+            poll_cq: AtomicPtr::new(device.operations.poll_cq as *mut ()),
             inline: inline as usize,
             domain,
         })
@@ -122,6 +148,27 @@ impl Queues {
             .map_err(|_| Damage::CompletionQueue)
     }
 
+    pub fn can_stamp(&self) -> bool {
+        self.clock.is_some()
+    }
+
+    /// From now on, completions are polled with their `ticks`, if they have any.
+    pub fn start_stamping(&self) {
+        if self.can_stamp() {
+            (self.poll_cq).store(clock::poll_with_stamps as *mut (), Relaxed);
+        }
+    }
+
+    pub fn is_stamping(&self) -> bool {
+        self.poll_cq.load(Relaxed) != self.operations.poll_cq as *mut ()
+    }
+
+    /// The time of a completion's `ticks`.
+    pub fn time_of(&self, ticks: u64) -> Option<NonZeroU64> {
+        let clock = self.clock.filter(|_| self.is_stamping())?;
+        clock.nanos(&self.domain.device.context, ticks)
+    }
+
     #[inline]
     pub fn poll_arrivals(&self, completions: &mut [abi::Wc]) -> Result<usize, Damage> {
         self.poll(&self.arrivals, completions)
@@ -135,8 +182,11 @@ impl Queues {
     #[inline]
     fn poll(&self, queue: &Handle<abi::Cq>, completions: &mut [abi::Wc]) -> Result<usize, Damage> {
         let (room, start) = (completions.len() as i32, completions.as_mut_ptr());
-        // SAFETY: the queue is live, and no more than `room` entries are written.
-        let found = unsafe { (self.operations.poll_cq)(queue.get(), room, start) };
+        // SAFETY: the function suits the queue, which is live, and writes no more than `room` entries.
+        let found = unsafe {
+            let poll_cq = std::mem::transmute::<*mut (), abi::PollCq>(self.poll_cq.load(Relaxed));
+            poll_cq(queue.get(), room, start)
+        };
         found.try_into().map_err(|_| Damage::CompletionQueue)
     }
 

@@ -82,6 +82,16 @@ impl Receiver {
         Ok(())
     }
 
+    /// Marks the completions that were polled without their stamps.
+    pub fn forget_ticks(&mut self) {
+        (self.completions.iter_mut()).for_each(|completion| completion.ticks = 0);
+    }
+
+    /// Those of the last frame.
+    pub fn ticks(&self) -> u64 {
+        (self.next.checked_sub(1)).map_or(0, |last| self.completions[last].ticks)
+    }
+
     /// Counts the frames that a reset is about to lose.
     pub fn abandon(&mut self, queues: &Queues, counters: &mut Counters) {
         loop {

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use super::abi::{self, Zeroed};
+use super::departures::Departures;
 use super::device::Damage;
 use super::mlx5::{self, SendCursor};
 use super::queues::{LONGEST_HEADER, Queues};
@@ -102,6 +103,9 @@ pub struct Transmitter {
     /// A bit for each of those that is a TSO request.
     segmented: u32,
     batch: Box<[Request; BATCH]>,
+    /// How many requests there were when a frame was last refused.
+    refused_at: Option<u32>,
+    pub departures: Departures,
 }
 
 // SAFETY: the pointers lead only to the value's own memory and to that of its ring.
@@ -146,6 +150,8 @@ impl Transmitter {
             waiting: 0,
             segmented: 0,
             batch,
+            refused_at: None,
+            departures: Departures::default(),
         }
     }
 
@@ -155,6 +161,7 @@ impl Transmitter {
         (self.head, self.segmented) = (self.committed.bytes, 0);
         (self.signalled, self.completed) = (self.committed, self.committed);
         self.inline = queues.inline;
+        self.departures.abandon();
     }
 
     /// Also steps over the buffer's end, if the largest frame would cross it.
@@ -185,6 +192,7 @@ impl Transmitter {
         // The device checks neither.
         if on_the_wire > self.longest || frame.len > self.room as usize || self.waiting >= BATCH {
             counters.send_drops += 1;
+            self.refused_at = Some(self.committed.requests);
             return;
         }
         let start = self.start();
@@ -221,6 +229,19 @@ impl Transmitter {
             work.wr_id = self.committed.id();
             self.signalled = self.committed;
         }
+    }
+
+    /// Asks for a completion of the frame that was just committed. False if that was refused.
+    pub fn stamp_last(&mut self, token: u64) -> bool {
+        if self.waiting == 0 || self.refused_at == Some(self.committed.requests) {
+            return false;
+        }
+        let work = &mut self.batch[self.waiting - 1].work;
+        work.send_flags |= abi::SEND_SIGNALED;
+        work.wr_id = self.committed.id();
+        self.signalled = self.committed;
+        self.departures.expect(self.committed.requests, token);
+        true
     }
 
     #[inline]
@@ -303,6 +324,7 @@ impl Transmitter {
                 return Err(Damage::QueuePair);
             }
             self.completed = Progress::from_id(completion.wr_id);
+            (self.departures).complete(self.completed.requests, completion.ticks);
         }
         Ok(())
     }

@@ -47,6 +47,8 @@ mod packet;
 mod rig;
 mod segment;
 mod software_device;
+#[cfg(feature = "verbs")]
+mod stamps;
 mod steering;
 mod udp;
 #[cfg(feature = "verbs")]

@@ -15,6 +15,9 @@ pub struct Options {
     /// The card to model
     #[arg(long, value_enum, default_value_t = Card::ConnectX5)]
     pub card: Card,
+    /// The clock that stamps completions
+    #[arg(long, value_enum, default_value_t = Clock::FreeRunning)]
+    pub clock: Clock,
     /// Give a card only to these interfaces
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     pub interfaces: Vec<String>,
@@ -41,6 +44,16 @@ pub enum Card {
     /// Needs only the headers of a TSO request there
     #[value(name = "connectx-5")]
     ConnectX5,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Clock {
+    /// Counts ticks, and runs 37 seconds ahead of the system's
+    FreeRunning,
+    /// The card cannot stamp in ticks, and refuses a queue pair that asks it to
+    RealTimeOnly,
+    /// The kernel publishes none
+    None,
 }
 
 impl Card {

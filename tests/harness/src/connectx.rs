@@ -10,6 +10,9 @@ use crate::{Process, library, skip};
 /// The cards that the model has, as its `--card` option names them.
 pub const CARDS: [&str; 2] = ["connectx-4-lx", "connectx-5"];
 
+/// How far the model's clock is ahead of the system's.
+pub const CLOCK_AHEAD: Duration = Duration::from_secs(37);
+
 /// Whether this process runs above the model. [`Backend::Verbs`](crate::Backend::Verbs) then uses it.
 pub fn is_present() -> bool {
     std::env::var_os("CONNECTX_MODEL").is_some()

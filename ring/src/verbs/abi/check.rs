@@ -54,7 +54,7 @@ fn facts() -> Vec<String> {
     [
         layout!(ContextOps, "ibv_context_ops" == poll_cq req_notify_cq post_send post_recv),
         layout!(Context, "ibv_context" == ops cmd_fd async_fd abi_compat),
-        extensions!(query_device_ex ibv_destroy_flow ibv_create_flow create_qp_ex sz),
+        extensions!(create_cq_ex query_device_ex ibv_destroy_flow ibv_create_flow create_qp_ex sz),
         layout!(DeviceAttr, "ibv_device_attr" == max_qp_wr device_cap_flags phys_port_cnt),
         layout!(DeviceAttrEx, "ibv_device_attr_ex" <= orig_attr tso_caps),
         layout!(TsoCaps, "ibv_tso_caps" == max_tso supported_qpts),
@@ -77,6 +77,10 @@ fn facts() -> Vec<String> {
         ],
         layout!(RecvWr, "ibv_recv_wr" == wr_id next sg_list num_sge),
         layout!(Wc, "ibv_wc" == wr_id status byte_len wc_flags),
+        layout!(CqEx, "ibv_cq_ex" >=
+            status wr_id start_poll next_poll end_poll read_byte_len read_wc_flags read_completion_ts),
+        layout!(CqInitAttrEx, "ibv_cq_init_attr_ex" == cqe channel wc_flags),
+        layout!(ClockInfo, "mlx5dv_clock_info" == nsec last_cycles frac mult shift mask),
         layout!(FlowAttr, "ibv_flow_attr" == comp_mask r#type size priority num_of_specs port flags),
         layout!(FlowSpec<EthFilter>, "ibv_flow_spec_eth" == r#type size val mask),
         layout!(FlowSpec<Ipv4Filter>, "ibv_flow_spec_ipv4" == r#type size val mask),
@@ -109,6 +113,7 @@ fn facts() -> Vec<String> {
             QPT_RAW_PACKET QP_INIT_ATTR_PD QP_INIT_ATTR_MAX_TSO_HEADER QP_STATE QP_PORT
             QPS_RESET QPS_INIT QPS_RTR QPS_RTS WR_SEND WR_TSO
             SEND_SIGNALED SEND_INLINE SEND_IP_CSUM WC_SUCCESS WC_IP_CSUM_OK
+            WC_EX_WITH_BYTE_LEN WC_EX_WITH_COMPLETION_TIMESTAMP
             FLOW_SPEC_ETH FLOW_SPEC_IPV4 FLOW_SPEC_IPV6 FLOW_SPEC_TCP FLOW_SPEC_UDP
             FLOW_ATTR_FLAGS_DONT_TRAP
         ),

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::{Cq, Flow, FlowAttr, Qp, QpInitAttrEx, RecvWr, SendWr, Wc};
+use super::{Cq, CqEx, CqInitAttrEx, Flow, FlowAttr, Qp, QpInitAttrEx, RecvWr, SendWr, Wc};
 
 pub const ACCESS_LOCAL_WRITE: c_int = 1;
 pub const DEVICE_RAW_IP_CSUM: u32 = 1 << 26;
@@ -25,6 +25,7 @@ pub type ReqNotifyCq = unsafe extern "C" fn(*mut Cq, c_int) -> c_int;
 pub type QueryDeviceEx =
     unsafe extern "C" fn(*mut Context, *const c_void, *mut DeviceAttrEx, usize) -> c_int;
 pub type CreateFlow = unsafe extern "C" fn(*mut Qp, *mut FlowAttr) -> *mut Flow;
+pub type CreateCqEx = unsafe extern "C" fn(*mut Context, *mut CqInitAttrEx) -> *mut CqEx;
 pub type CreateQpEx = unsafe extern "C" fn(*mut Context, *mut QpInitAttrEx) -> *mut Qp;
 pub type Destroy<T> = unsafe extern "C" fn(*mut T) -> c_int;
 
@@ -55,6 +56,8 @@ pub struct Context {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Extensions {
+    pub create_cq_ex: Option<CreateCqEx>,
+    _priv: usize,
     pub query_device_ex: Option<QueryDeviceEx>,
     pub ibv_destroy_flow: Option<Destroy<Flow>>,
     _before_create_flow: usize,

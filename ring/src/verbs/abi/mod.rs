@@ -36,6 +36,8 @@ macro_rules! zeroed {
 }
 
 zeroed!(
+    ClockInfo,
+    CqInitAttrEx,
     DeviceAttrEx,
     DirectObjects,
     DirectQp,

@@ -19,10 +19,42 @@ pub const SEND_SIGNALED: u32 = 1 << 1;
 pub const SEND_INLINE: u32 = 1 << 3;
 pub const SEND_IP_CSUM: u32 = 1 << 4;
 pub const WC_SUCCESS: u32 = 0;
+pub const WC_EX_WITH_BYTE_LEN: u64 = 1;
+pub const WC_EX_WITH_COMPLETION_TIMESTAMP: u64 = 1 << 7;
 pub const WC_IP_CSUM_OK: u32 = 1 << 2;
 
 #[repr(C)]
 pub struct Cq([u8; 0]);
+
+/// It starts like `ibv_cq`, and so serves as one. Only what was asked for can be read.
+#[repr(C)]
+pub struct CqEx {
+    _before_status: [u32; 33],
+    pub status: u32,
+    pub wr_id: u64,
+    /// The second argument is an `ibv_poll_cq_attr`, which is one empty mask.
+    pub start_poll: unsafe extern "C" fn(*mut CqEx, *mut u32) -> c_int,
+    pub next_poll: Read<c_int>,
+    pub end_poll: Read<()>,
+    _before_read_byte_len: [usize; 2],
+    pub read_byte_len: Read<u32>,
+    _before_read_wc_flags: [usize; 3],
+    pub read_wc_flags: Read<u32>,
+    _before_read_completion_ts: [usize; 3],
+    pub read_completion_ts: Read<u64>,
+}
+
+type Read<T> = unsafe extern "C" fn(*mut CqEx) -> T;
+
+#[repr(C)]
+pub struct CqInitAttrEx {
+    pub cqe: u32,
+    _cq_context: usize,
+    pub channel: *mut CompChannel,
+    _comp_vector: u32,
+    pub wc_flags: u64,
+    _rest: [u64; 2],
+}
 
 #[repr(C)]
 pub struct Qp {
@@ -116,7 +148,9 @@ pub struct Wc {
     pub status: u32,
     _opcode_and_vendor_err: [u32; 2],
     pub byte_len: u32,
-    _before_wc_flags: [u32; 3],
+    /// Our own use of `imm_data` and `qp_num`: see [`poll_with_stamps`](crate::verbs::clock::poll_with_stamps).
+    pub ticks: u64,
+    _src_qp: u32,
     pub wc_flags: u32,
     _rest: [u16; 3],
 }

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use rustix::io::Result;
 
+use super::clock;
 use crate::program::Memory;
 
 /// The doorbell record holds two counters, each of 24 bits.
@@ -113,6 +114,8 @@ pub struct CompletionQueue {
     events: u32,
     is_event_due: bool,
     pub has_overrun: bool,
+    /// It was created with timestamps. A real card may stamp the entries of others too.
+    pub has_stamps: bool,
     /// What the library calls this queue in events.
     pub user_handle: u64,
     /// The identity of its channel.
@@ -143,6 +146,9 @@ impl CompletionQueue {
             return Ok(());
         }
         let address = self.buffer + self.produced % u64::from(self.size) * Self::ENTRY as u64;
+        if self.has_stamps && !entry.is_failure() {
+            entry.timestamp = clock::ticks().to_be_bytes();
+        }
         entry.kind_and_owner |= self.laps() as u8 & 1;
         // The program may read the entry as soon as its last byte changes.
         let (body, owner) = bytemuck::bytes_of(&entry).split_at(Self::ENTRY - 1);

@@ -1,6 +1,7 @@
 //! The hardware: it watches doorbells, reads descriptors and buffers from the program's memory,
 //! and writes frames and completions there. The formats are those of `<infiniband/mlx5dv.h>`.
 
+pub mod clock;
 mod completion_queue;
 mod context;
 mod descriptor;

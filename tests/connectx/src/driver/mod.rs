@@ -20,7 +20,7 @@ use rustix::fs::inotify;
 use rustix::io::{Errno, Result};
 use softverbs::kernel::link;
 
-use crate::card::{Context, Device, Doorbells};
+use crate::card::{Context, Device, Doorbells, clock};
 use crate::journal::Journal;
 use crate::options::Options;
 use crate::program::{Caller, DeviceFiles, Listener, Memory, Notification};
@@ -158,6 +158,7 @@ impl<'a> Driver<'a> {
         let (theirs, watch) = (theirs?, watch?);
         let process = caller.process().ok_or(Errno::SRCH)?;
         let context = Context::new(process, Memory::of(caller.0)?, Doorbells::in_file(&ours)?);
+        clock::publish(&ours)?;
         self.listener.give(notification, &theirs, Some(fd))?;
         let status = rustix::fs::fstat(&ours)?;
         let identity = (status.st_dev, status.st_ino);

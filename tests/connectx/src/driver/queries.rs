@@ -10,7 +10,7 @@ use super::abi::{
 use super::commands::Command;
 use super::request::Request;
 use crate::card::{Doorbells, LONGEST_DESCRIPTOR, LONGEST_TSO};
-use crate::options::Card;
+use crate::options::{Card, Clock};
 
 pub const MOST_COMPLETIONS: u32 = (1 << 22) - 1;
 pub const MOST_BLOCKS: u32 = 32768;
@@ -49,6 +49,8 @@ pub fn context(command: &mut Command<'_>) -> Result<()> {
             0 => INLINE_NONE,
             _ => INLINE_L2,
         },
+        // One bit for each version of the page.
+        clock_info_versions: u8::from(options.clock != Clock::None),
         log_uar_size: Doorbells::PAGE.ilog2(),
         num_uars_per_page: 1,
         ..Zeroable::zeroed()

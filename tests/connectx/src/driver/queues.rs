@@ -11,6 +11,7 @@ use super::abi::{
 use super::commands::Command;
 use super::queries::{MOST_BLOCKS, MOST_COMPLETIONS};
 use crate::card::{Channel, CompletionQueue, QueuePair, ReceiveQueue, SendQueue, State};
+use crate::options::Clock;
 
 /// The first two attributes of each method here: the object, and a destruction's answer.
 const HANDLE: u16 = 0;
@@ -23,14 +24,16 @@ pub fn create_completion_queue(command: &mut Command<'_>) -> Result<()> {
     const FLAGS: u16 = 5;
     const GRANTED_ENTRIES: u16 = 6;
     const NAMES_UAR_PAGE: u16 = 2;
+    const TIMESTAMPS: u64 = 1;
     let request = &command.request;
     let wish: CompletionQueueRequest = request.input(PROVIDER_IN)?;
     let entries = request.number(ENTRIES)? as u32;
     if !(1..=MOST_COMPLETIONS).contains(&entries) {
         return Err(Errno::INVAL);
     }
-    // Timestamps, compression and 128-byte entries are not modelled.
-    if request.number(FLAGS).unwrap_or(0) != 0
+    let flags = request.number(FLAGS).unwrap_or(0);
+    // Stamps in real time, compression and 128-byte entries are not modelled.
+    if flags & !TIMESTAMPS != 0
         || (wish.cqe_comp_en, wish.flags) != (0, NAMES_UAR_PAGE)
         || wish.cqe_size as usize != CompletionQueue::ENTRY
     {
@@ -38,6 +41,7 @@ pub fn create_completion_queue(command: &mut Command<'_>) -> Result<()> {
     }
     let size = (entries + 1).next_power_of_two();
     let mut queue = CompletionQueue::new(wish.buf_addr, wish.db_addr, size);
+    queue.has_stamps = flags == TIMESTAMPS;
     queue.user_handle = request.number(USER_HANDLE)?;
     queue.channel = (request.number(CHANNEL).ok())
         .map(|fd| command.notification.caller.identify(fd as i32))
@@ -134,6 +138,7 @@ pub fn create_pair(command: &mut Command<'_>) -> Result<()> {
     let capacities: [u32; 5] = request.input(CAPACITIES)?;
     command.pin(pair.send.bytes() + pair.receive.bytes())?;
     command.device.open_port()?;
+    let can_count_ticks = command.options.clock != Clock::RealTimeOnly;
     let (number, context) = (command.handle, command.context());
     context.doorbells.check(pair.page)?;
     let queues = [pair.send_completions, pair.receive_completions];
@@ -143,6 +148,13 @@ pub fn create_pair(command: &mut Command<'_>) -> Result<()> {
             .all(|it| context.completion_queues.contains_key(it))
     {
         return Err(Errno::NOENT);
+    }
+    if !can_count_ticks
+        && queues
+            .iter()
+            .any(|it| context.completion_queues[it].has_stamps)
+    {
+        return Err(Errno::OPNOTSUPP);
     }
     context.pairs.insert(number, pair);
     command.charge = Charges::CONNECTX5.ring;

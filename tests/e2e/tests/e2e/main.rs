@@ -30,6 +30,7 @@ mod stress;
 mod systemd;
 mod take_over;
 mod threads;
+mod timestamps;
 mod transfers;
 mod unprivileged;
 mod worker_pools;
