@@ -43,7 +43,7 @@ enum Command {
     Run(run::Arguments),
     /// Check this host, and say what would make offload work or work better
     Doctor(doctor::Arguments),
-    /// Show each TCP socket of running processes, whether it is offloaded, and why not
+    /// Show each TCP and UDP socket of running processes, whether it is offloaded, and why not
     Stat(stat::Arguments),
     /// Record the frames of a running process for tcpdump or Wireshark
     Capture(capture::Arguments),

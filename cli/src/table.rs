@@ -39,3 +39,8 @@ pub fn printable(text: &str) -> String {
     }
     shown
 }
+
+/// A cell for a value that may be unknown.
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}

@@ -1,5 +1,6 @@
 //! `warmwire capture`: a running process's frames, as pcapng.
 
+mod drops;
 mod pcapng;
 
 use std::fs::File;
@@ -14,6 +15,7 @@ use anyhow::{Context, bail, ensure};
 use clap::value_parser;
 use warmwire_host::stats::{CaptureReader, ObserveError, Observer, descriptors};
 
+use self::drops::Drops;
 use crate::report;
 use crate::stat::{PATIENCE, why_silent};
 
@@ -77,8 +79,14 @@ pub fn run(arguments: &Arguments, output: &mut impl Write) -> anyhow::Result<Exi
         &mut file
     };
     catch_interrupts();
+    let before = Drops::read(&observer);
     report(format_args!("capturing from process {pid}"));
     let count = copy(arguments, &observer, &mut frames, output)?;
+    if let Some(drops) = before.and_then(|before| Drops::read(&observer)?.since(&before)) {
+        report(format_args!(
+            "meanwhile the library dropped datagrams: {drops}"
+        ));
+    }
     report(format_args!(
         "{count} frames captured, {} dropped",
         frames.dropped()

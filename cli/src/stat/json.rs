@@ -7,6 +7,7 @@ use serde_json::{Map, Value, json};
 use warmwire_host::stats::{Carrier, Lane, Outcome, Step, Totals};
 
 use super::process::{Process, families, reason, state};
+use super::udp::{self, Udp};
 
 #[derive(Serialize)]
 pub struct Listing<'a> {
@@ -21,6 +22,7 @@ struct Entry<'a> {
     family: Option<u64>,
     warnings: &'a [String],
     sockets: Vec<Socket<'a>>,
+    udp_sockets: Value,
     lanes: Value,
     warm_up: &'a [Step],
     connects: Value,
@@ -77,7 +79,8 @@ fn entry(process: &Process) -> Entry<'_> {
         family: process.totals.as_ref().map(|totals| totals.identity),
         warnings: &report.warnings,
         sockets: sockets.collect(),
-        lanes: report.lanes.iter().map(lane).collect(),
+        udp_sockets: process.udp.sockets.iter().map(udp::json::socket).collect(),
+        lanes: (report.lanes.iter().map(|it| lane(it, &process.udp))).collect(),
         warm_up: &report.warm_up,
         connects: buckets.collect(),
     }
@@ -108,7 +111,7 @@ fn family((totals, members): (&Totals, Vec<u32>)) -> Value {
     })
 }
 
-fn lane(lane: &Lane) -> Value {
+fn lane(lane: &Lane, udp: &Udp) -> Value {
     let by_name = |counters: &[(String, u64)]| -> Map<_, _> {
         counters
             .iter()
@@ -123,5 +126,6 @@ fn lane(lane: &Lane) -> Value {
         "sleeps": lane.sleeps,
         "ring": by_name(&lane.ring),
         "tcp": by_name(&lane.tcp),
+        "udp": udp.counters_of(lane.index).map(udp::json::counters),
     })
 }

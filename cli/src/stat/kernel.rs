@@ -1,10 +1,14 @@
-//! The kernel's TCP sockets of a process, from `/proc/PID/net`, which follows its namespace.
+//! The kernel's sockets of a process, from `/proc/PID/net`, which follows its namespace.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
-use warmwire_host::stats::{Carrier, Socket};
+use warmwire_host::stats::{Carrier, Socket, UdpSocket};
+
+// Columns of the tables.
+const INODE: usize = 9;
+const UDP_DROPS: usize = 12;
 
 /// Those of `descriptors` that are TCP sockets.
 pub fn sockets<'a>(
@@ -12,6 +16,35 @@ pub fn sockets<'a>(
     descriptors: impl Iterator<Item = &'a (RawFd, String)>,
     reason: &str,
 ) -> Vec<Socket> {
+    find(pid, "tcp", descriptors, |fd, columns| {
+        parse(fd, columns, reason)
+    })
+}
+
+/// Those of `descriptors` that are bound UDP sockets.
+pub fn udp_sockets<'a>(
+    pid: u32,
+    descriptors: impl Iterator<Item = &'a (RawFd, String)>,
+    reason: &str,
+) -> Vec<UdpSocket> {
+    find(pid, "udp", descriptors, |fd, columns| {
+        // The two tables begin with the same columns.
+        let shared = parse(fd, columns, reason)?;
+        let mut socket = UdpSocket::new(fd, shared.carrier);
+        (socket.local, socket.remote) = (shared.local, shared.remote);
+        socket.receive_queue = shared.receive_queue;
+        socket.drops = columns.get(UDP_DROPS)?.parse().ok()?;
+        Some(socket)
+    })
+}
+
+/// Gives `parse` the columns of each descriptor that is in one of the protocol's tables.
+fn find<'a, T>(
+    pid: u32,
+    protocol: &str,
+    descriptors: impl Iterator<Item = &'a (RawFd, String)>,
+    parse: impl Fn(RawFd, &[&str]) -> Option<T>,
+) -> Vec<T> {
     let inode = |target: &'a str| target.strip_prefix("socket:[")?.strip_suffix(']');
     let wanted: Vec<_> = descriptors
         .filter_map(|(fd, target)| Some((*fd, inode(target)?)))
@@ -19,22 +52,24 @@ pub fn sockets<'a>(
     if wanted.is_empty() {
         return Vec::new();
     }
-    let tables = ["tcp", "tcp6"]
-        .map(|name| std::fs::read_to_string(format!("/proc/{pid}/net/{name}")).unwrap_or_default());
+    let tables = ["", "6"].map(|family| {
+        std::fs::read_to_string(format!("/proc/{pid}/net/{protocol}{family}")).unwrap_or_default()
+    });
     let rows = tables.iter().flat_map(|table| table.lines());
     let by_inode: HashMap<_, _> = rows
-        .filter_map(|row| Some((row.split_ascii_whitespace().nth(9)?, row)))
+        .filter_map(|row| Some((row.split_ascii_whitespace().nth(INODE)?, row)))
         .collect();
     wanted
         .into_iter()
-        .filter_map(|(fd, inode)| parse(fd, by_inode.get(inode)?, reason))
+        .filter_map(|(fd, inode)| {
+            let columns: Vec<_> = by_inode.get(inode)?.split_ascii_whitespace().collect();
+            parse(fd, &columns)
+        })
         .collect()
 }
 
-fn parse(fd: RawFd, row: &str, reason: &str) -> Option<Socket> {
-    let [_, local, remote, state, queues, ..] =
-        row.split_ascii_whitespace().collect::<Vec<_>>()[..]
-    else {
+fn parse(fd: RawFd, columns: &[&str], reason: &str) -> Option<Socket> {
+    let [_, local, remote, state, queues, ..] = *columns else {
         return None;
     };
     let (send_queue, receive_queue) = queues.split_once(':')?;

@@ -1,10 +1,11 @@
-//! `warmwire stat`: the TCP sockets and lanes of running processes.
+//! `warmwire stat`: the sockets and lanes of running processes.
 
 mod json;
 mod kernel;
 mod process;
 mod prometheus;
 mod text;
+mod udp;
 
 use std::collections::HashSet;
 use std::io::{self, IsTerminal, Write};

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs;
 
 use warmwire_host::stats::{
-    Carrier, Lane, ObserveError, Observer, Report, Socket, Totals, descriptors,
+    Carrier, Lane, ObserveError, Observer, Report, Socket, Totals, UdpReport, descriptors,
 };
 
+use super::udp::{self, Udp};
 use super::{PATIENCE, kernel};
 use crate::{library, program};
 
@@ -21,6 +22,7 @@ pub struct Process {
     pub pid: u32,
     pub name: String,
     pub report: Report,
+    pub udp: Udp,
     /// Those of its family.
     pub totals: Option<Totals>,
     /// It was forked from a process that offloads, and has needed no lane, like a server's master.
@@ -37,10 +39,12 @@ impl Process {
         };
         let observer = Observer::open(pid, &descriptors);
         let is_dormant = totals.is_some() && matches!(observer, Err(ObserveError::NoSegment));
+        let mut udp = UdpReport::default();
         let (mut report, reason) = match observer {
             Err(_) if is_dormant => (Report::default(), FORKED.into()),
             Ok(observer) => {
-                let report = observer.report(PATIENCE)?;
+                let report;
+                (report, udp) = observer.report_with_udp(PATIENCE)?;
                 let reason = if report.lanes.is_empty() {
                     IDLE
                 } else {
@@ -64,12 +68,19 @@ impl Process {
         let others = descriptors.iter().filter(|(fd, _)| !reported.contains(fd));
         report.sockets.extend(kernel::sockets(pid, others, &reason));
         report.sockets.sort_by_key(|socket| socket.fd);
+        let reason = if reason == UNSEEN {
+            udp::UNSEEN
+        } else {
+            &reason
+        };
+        let udp = Udp::complete(udp, pid, &descriptors, reason);
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         let name = String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into();
         Ok(Self {
             pid,
             name,
             report,
+            udp,
             totals,
             is_dormant,
         })
@@ -108,7 +119,11 @@ pub fn families(processes: &[Process]) -> Vec<(&Totals, Vec<u32>)> {
 
 /// Why a socket is not offloaded.
 pub fn reason(socket: &Socket) -> Option<&str> {
-    match &socket.carrier {
+    why_not_offloaded(&socket.carrier)
+}
+
+pub fn why_not_offloaded(carrier: &Carrier) -> Option<&str> {
+    match carrier {
         Carrier::Lane(_) | Carrier::Lanes => None,
         Carrier::Undecided => Some("it neither connects nor listens yet"),
         Carrier::Ancestor => Some("the parent process carries it, until this one uses it"),
@@ -141,7 +156,7 @@ pub fn why_silent(pid: u32) -> String {
     match program::obstacle(format!("/proc/{pid}/exe").as_ref()) {
         Some(obstacle) => format!("the program {obstacle}"),
         None if String::from_utf8_lossy(&maps).contains(library::NAME) => {
-            "the library is loaded but not at work: the process has made no TCP socket yet".into()
+            "the library is loaded but not at work: the process has made no socket that it carries yet".into()
         }
         None => "the library is not loaded; start the program with `warmwire run`".into(),
     }

@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use warmwire_host::stats::{Outcome, Totals};
 
 use super::process::{Process, families};
+use super::udp::{Census, Udp};
 use crate::table::printable;
 
 /// The samples of a metric must stand together, under its type.
@@ -34,15 +35,8 @@ impl Metrics {
     fn add_process(&mut self, process: &Process) {
         let own = format!("pid=\"{}\",process={}", process.pid, quote(&process.name));
         let report = &process.report;
-        for (reason, count) in process.census() {
-            let labels = format!(
-                "{own},offloaded=\"{}\",reason={}",
-                reason.is_none(),
-                quote(reason.unwrap_or_default())
-            );
-            self.metric("sockets", "gauge", "Open TCP sockets.")
-                .push(sample("", &labels, count));
-        }
+        self.add_census("sockets", "Open TCP sockets.", &own, process.census());
+        self.add_udp(&process.udp, &own);
         let warm_up = report.warm_up.iter().map(|step| seconds(step.microseconds));
         self.metric("warm_up_seconds", "gauge", "Time spent warming up.")
             .push(sample("", &own, warm_up.fold(0.0, |sum, step| sum + step)));
@@ -77,6 +71,14 @@ impl Metrics {
                     *value,
                 );
             }
+            let udp = process.udp.counters_of(lane.index);
+            for (name, value) in udp.into_iter().flat_map(|it| it.named()) {
+                count(
+                    &format!("udp_{name}"),
+                    "A count of the lane's datagrams.",
+                    value,
+                );
+            }
         }
         let samples = self.metric(
             "connect_seconds",
@@ -91,6 +93,34 @@ impl Metrics {
         }
         samples.push(sample("_sum", &own, seconds(report.connects.sum_us())));
         samples.push(sample("_count", &own, total));
+    }
+
+    fn add_udp(&mut self, udp: &Udp, own: &str) {
+        self.add_census("udp_sockets", "Open UDP sockets.", own, udp.socket_census());
+        self.add_census(
+            "udp_groups",
+            "Multicast memberships.",
+            own,
+            udp.group_census(),
+        );
+        // A gauge, since a socket takes its drops with it when it closes.
+        let drops = (udp.distinct_sockets().map(|it| it.drops)).fold(0, u64::saturating_add);
+        let help =
+            "Datagrams that the open UDP sockets have dropped, in the library or the kernel.";
+        self.metric("udp_socket_drops", "gauge", help)
+            .push(sample("", own, drops));
+    }
+
+    fn add_census(&mut self, name: &str, help: &'static str, own: &str, census: Census) {
+        for (reason, count) in census {
+            let labels = format!(
+                "{own},offloaded=\"{}\",reason={}",
+                reason.is_none(),
+                quote(reason.unwrap_or_default())
+            );
+            self.metric(name, "gauge", help)
+                .push(sample("", &labels, count));
+        }
     }
 
     /// Each outcome has a sum from the start, since a counter that first appears at 1 shows no increase.

@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use warmwire_host::stats::{Carrier, Histogram, Lane, Outcome, Totals};
 
 use super::process::{Process, reason, state};
-use crate::table::{self, printable};
+use super::udp;
+use crate::table::{self, or_dash, printable};
 
 const BAR_WIDTH: u64 = 40;
 
@@ -30,6 +31,7 @@ pub fn write(output: &mut impl Write, process: &Process, summary: bool) -> io::R
         writeln!(output)?;
         write_sockets(output, process)?;
     }
+    udp::text::write(output, &process.udp, summary)?;
     if !report.lanes.is_empty() {
         writeln!(output)?;
         write_lanes(output, &report.lanes)?;
@@ -92,9 +94,6 @@ pub fn write_totals(output: &mut impl Write, totals: &Totals) -> io::Result<()> 
 }
 
 fn write_sockets(output: &mut impl Write, process: &Process) -> io::Result<()> {
-    fn or_dash(value: Option<impl ToString>) -> String {
-        value.map_or("-".into(), |value| value.to_string())
-    }
     let rows = process.report.sockets.iter().map(|socket| {
         let offloaded = match (reason(socket), process.lane_of(socket)) {
             (Some(reason), _) => format!("no: {reason}"),
