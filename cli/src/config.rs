@@ -33,7 +33,10 @@ pub fn run(arguments: &Arguments, output: &mut impl Write) -> anyhow::Result<Exi
         .as_ref()
         .and_then(|path| path.rsplit('/').next());
     let loaded = Rules::load(&reading.settings, program);
-    let rules = loaded.as_ref().map_or(&[][..], Rules::list);
+    let both = |rules: &Rules| [rules.list(), rules.for_datagrams()].concat();
+    let mut rules = loaded.as_ref().map(both).unwrap_or_default();
+    rules.sort_by_key(|rule| rule.line);
+    let rules = &rules[..];
     let complaints = reading.complaints.iter().map(ToString::to_string);
     let complaints: Vec<_> = complaints
         .chain(loaded.as_ref().err().map(ToString::to_string))

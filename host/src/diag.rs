@@ -43,6 +43,16 @@ pub struct Established {
     pub max_pacing_rate: u64,
 }
 
+/// A UDP socket of any process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DatagramSocket {
+    /// What it is bound to.
+    pub address: ListenAddress,
+    /// As `fstat` gives it.
+    pub inode: u64,
+}
+
 /// A `sock_diag` socket. It needs no privilege.
 pub struct Diag(Channel);
 
@@ -147,6 +157,24 @@ impl Diag {
             listeners.extend(self.0.ask(request, |answer| listener(&answer))?);
         }
         Ok(listeners)
+    }
+
+    /// The UDP sockets on one port, or on any. Fails if the kernel lacks `CONFIG_INET_UDP_DIAG`.
+    pub fn datagram_sockets(&mut self, port: Option<u16>) -> io::Result<Vec<DatagramSocket>> {
+        let mut sockets = Vec::new();
+        for family in [libc::AF_INET, libc::AF_INET6] {
+            let mut question = question(family);
+            question[1] = libc::IPPROTO_UDP as u8;
+            question[4..8].fill(0xff);
+            question[8..10].copy_from_slice(&port.unwrap_or(0).to_be_bytes());
+            let request = Request::dump(SOCK_DIAG_BY_FAMILY, &question);
+            sockets.extend(self.0.ask(request, |answer| {
+                let (address, _) = listener(&answer)?;
+                let inode = Value(answer.split::<72>()?.0).u32_at(68)?.into();
+                Some(DatagramSocket { address, inode })
+            })?);
+        }
+        Ok(sockets)
     }
 
     /// The inode of a Unix socket's peer. Fails if the kernel lacks `CONFIG_UNIX_DIAG`, or the socket.

@@ -18,6 +18,7 @@ mod engine;
 
 mod local;
 mod tcp;
+mod udp;
 
 mod transport;
 

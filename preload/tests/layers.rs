@@ -8,7 +8,7 @@ const LAYERS: [&[&str]; 9] = [
     &["entry"],
     &["calls"],
     &["engine"],
-    &["tcp", "local"],
+    &["tcp", "local", "udp"],
     &["transport"],
     &["lane"],
     &["readiness"],

@@ -73,7 +73,12 @@ fn environment(reading: &Reading, network: &Network) -> Vec<Finding> {
             Finding::new(
                 Fine,
                 "rules",
-                format!("{} for TCP in {}", rules.list().len(), file.display()),
+                format!(
+                    "{} for TCP and {} for UDP in {}",
+                    rules.list().len(),
+                    rules.for_datagrams().len(),
+                    file.display()
+                ),
             )
         }),
         Err(error) => Some(

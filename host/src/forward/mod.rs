@@ -1,4 +1,4 @@
-//! Giving packets to this host's own TCP.
+//! Giving packets to this host's own TCP and UDP.
 //!
 //! They arrive by loopback, past the checks that the kernel makes on a packet from the wire. So
 //! those checks are made here.
@@ -53,6 +53,21 @@ impl Forwarder {
             .ok_or(Errno::PERM)?;
         let parts = [packet.before, &packet.checksum, packet.after].map(IoSlice::new);
         Ok(raw::send(socket, packet.destination, interface, &parts)?)
+    }
+
+    pub fn inject(&self, interface: u32, via: IpAddr, bytes: &[u8]) -> io::Result<()> {
+        let socket = self.socket(via.is_ipv6()).ok_or(Errno::PERM)?;
+        // The lock keeps the socket's choice of interface until it has sent.
+        let alone = via.is_multicast().then(|| self.routes.lock());
+        if alone.is_some() {
+            crate::sockopt::set(
+                socket,
+                libc::IPPROTO_IPV6,
+                libc::IPV6_MULTICAST_IF,
+                &interface,
+            )?;
+        }
+        Ok(raw::send(socket, via, interface, &[IoSlice::new(bytes)])?)
     }
 
     fn check_addresses(&self, interface: u32, packet: &Packet<'_>) -> io::Result<()> {

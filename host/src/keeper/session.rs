@@ -396,6 +396,12 @@ impl Session {
         self.forwarder.forward(interface, ip_packet)
     }
 
+    /// Gives this host an IP packet as it is, routed as if to `via`: one of its own addresses, or an
+    /// IPv6 group that it has joined on `interface`. The caller vouches for the packet.
+    pub fn inject(&self, interface: u32, via: IpAddr, ip_packet: &[u8]) -> io::Result<()> {
+        self.forwarder.inject(interface, via, ip_packet)
+    }
+
     /// Starts listening for ICMP errors about TCP, and about the size of datagrams.
     pub fn icmp(&self) -> io::Result<icmp::Listener> {
         icmp::Listener::new(match icmp::open_sockets() {

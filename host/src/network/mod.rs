@@ -4,6 +4,7 @@
 
 mod address;
 mod firewall;
+mod groups;
 mod link;
 mod neighbour;
 mod own;
@@ -23,6 +24,7 @@ use crate::keeper::Session;
 pub use firewall::conntrack::Tracked;
 pub use firewall::{Filtering, Judgement, Packets, Rejection};
 pub(crate) use firewall::{Firewall, Ruleset, conntrack};
+pub use groups::LocalMembers;
 pub use link::{Link, Unsuitable};
 pub use neighbour::Neighbour;
 use neighbour::Neighbours;

@@ -21,10 +21,11 @@ pub const MAX_FILE_SIZE: usize = 1 << 20;
 /// Where libvma and XLIO look.
 const DEFAULT_FILES: [&str; 2] = ["/etc/libvma.conf", "/etc/libxlio.conf"];
 
-/// The TCP rules that apply to one program. The first match wins; no match means offload.
+/// The rules that apply to one program. The first match wins; no match means offload.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rules {
     rules: Vec<Rule>,
+    for_datagrams: Vec<Rule>,
     file: Option<PathBuf>,
     /// The line of the first group that comes after the one for every program.
     hidden_group: Option<usize>,
@@ -53,6 +54,9 @@ pub struct Rule {
 enum Role {
     Server { local: Endpoint },
     Client { remote: Endpoint, local: Endpoint },
+    Receiver { local: Endpoint },
+    Sender { remote: Endpoint },
+    Connected { remote: Endpoint, local: Endpoint },
 }
 
 /// Why nothing may be offloaded. It displays as one line, with outside text escaped.
@@ -152,7 +156,12 @@ impl Rules {
         self.file.as_deref()
     }
 
-    /// The rules, in order.
+    /// UDP's rules, in order.
+    pub fn for_datagrams(&self) -> &[Rule] {
+        &self.for_datagrams
+    }
+
+    /// TCP's rules, in order.
     pub fn list(&self) -> &[Rule] {
         &self.rules
     }
@@ -160,29 +169,56 @@ impl Rules {
     /// The rule that keeps a connecting socket on the kernel. The local port is 0 if unbound.
     #[inline]
     pub fn forbid_client(&self, remote: SocketAddr, local: SocketAddr) -> Option<&Rule> {
-        self.forbid(|role| matches!(role, Role::Client { remote: far, local: near } if far.matches(remote) && near.matches(local)))
+        forbid(
+            &self.rules,
+            |role| matches!(role, Role::Client { remote: far, local: near } if far.matches(remote) && near.matches(local)),
+        )
     }
 
     /// The rule that keeps a listener on the kernel. One that is bound to a wildcard matches as
     /// any of the `addresses` that it answers to would.
     pub fn forbid_server(&self, local: SocketAddr, addresses: &[IpAddr]) -> Option<&Rule> {
-        let aliases = addresses.iter().filter(|_| local.ip().is_unspecified());
-        let names = || {
-            aliases
-                .clone()
-                .map(|&address| SocketAddr::new(address, local.port()))
-                .chain([local])
-        };
-        self.forbid(|role| matches!(role, Role::Server { local } if names().any(|name| local.matches(name))))
+        forbid(
+            &self.rules,
+            |role| matches!(role, Role::Server { local: near } if answers(near, local, addresses)),
+        )
     }
 
-    #[inline]
-    fn forbid(&self, matches: impl Fn(&Role) -> bool) -> Option<&Rule> {
-        self.rules
-            .iter()
-            .find(|rule| matches(&rule.role))
-            .filter(|rule| !rule.offload)
+    /// The same for a UDP socket that is not connected, or for one of its groups.
+    pub fn forbid_receiver(&self, local: SocketAddr, addresses: &[IpAddr]) -> Option<&Rule> {
+        forbid(
+            &self.for_datagrams,
+            |role| matches!(role, Role::Receiver { local: near } if answers(near, local, addresses)),
+        )
     }
+
+    /// The rule that has the kernel send a datagram which names its destination.
+    pub fn forbid_sender(&self, remote: SocketAddr) -> Option<&Rule> {
+        forbid(
+            &self.for_datagrams,
+            |role| matches!(role, Role::Sender { remote: far } if far.matches(remote)),
+        )
+    }
+
+    /// Like [`forbid_client`](Self::forbid_client), for UDP.
+    pub fn forbid_connected(&self, remote: SocketAddr, local: SocketAddr) -> Option<&Rule> {
+        forbid(
+            &self.for_datagrams,
+            |role| matches!(role, Role::Connected { remote: far, local: near } if far.matches(remote) && near.matches(local)),
+        )
+    }
+}
+
+#[inline]
+fn forbid(rules: &[Rule], matches: impl Fn(&Role) -> bool) -> Option<&Rule> {
+    let first = rules.iter().find(|rule| matches(&rule.role));
+    first.filter(|rule| !rule.offload)
+}
+
+fn answers(pattern: &Endpoint, local: SocketAddr, addresses: &[IpAddr]) -> bool {
+    let aliases = addresses.iter().filter(|_| local.ip().is_unspecified());
+    let mut names = aliases.map(|&address| SocketAddr::new(address, local.port()));
+    pattern.matches(local) || names.any(|name| pattern.matches(name))
 }
 
 impl fmt::Display for Rule {
@@ -192,6 +228,11 @@ impl fmt::Display for Rule {
             Role::Server { local } => write!(f, "use {transport} tcp_server {local}"),
             Role::Client { remote, local } => {
                 write!(f, "use {transport} tcp_client {remote}:{local}")
+            }
+            Role::Receiver { local } => write!(f, "use {transport} udp_receiver {local}"),
+            Role::Sender { remote } => write!(f, "use {transport} udp_sender {remote}"),
+            Role::Connected { remote, local } => {
+                write!(f, "use {transport} udp_connect {remote}:{local}")
             }
         }
     }

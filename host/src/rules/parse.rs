@@ -16,7 +16,6 @@ const JSON: &str = "this is JSON, like XLIO's newer configuration, which warmwir
 enum Line<'a> {
     /// Blank, or about logging.
     Irrelevant,
-    Udp,
     Group {
         program: &'a str,
         id: &'a str,
@@ -45,7 +44,7 @@ pub fn rules(text: &str, application: Application<'_>) -> Result<Rules, BadLine>
         match parsed {
             Line::Irrelevant => continue,
             Line::Group { program, id } => current = (program, id),
-            Line::Use { .. } | Line::Udp => {}
+            Line::Use { .. } => {}
         }
         if declared.insert(current) {
             if current != EVERYONE && declared.contains(&EVERYONE) {
@@ -56,7 +55,11 @@ pub fn rules(text: &str, application: Application<'_>) -> Result<Rules, BadLine>
         if let Line::Use { offload, role } = parsed
             && (chosen == Some(current) || application.program.is_none())
         {
-            rules.rules.push(Rule {
+            let list = match role {
+                Role::Server { .. } | Role::Client { .. } => &mut rules.rules,
+                _ => &mut rules.for_datagrams,
+            };
+            list.push(Rule {
                 line,
                 offload,
                 role,
@@ -141,20 +144,20 @@ fn parse_use(transport: &str, role: &str, ends: &[&str]) -> Result<Line<'static>
     if !takes_two && second != Endpoint::ANY {
         return Err(expected(&format!("one `ADDRESS:PORT` for {name}"), &ends));
     }
-    Ok(match name.as_str() {
-        "tcp_server" => Line::Use {
-            offload,
-            role: Role::Server { local: first },
+    let role = match name.as_str() {
+        "tcp_server" => Role::Server { local: first },
+        "tcp_client" => Role::Client {
+            remote: first,
+            local: second,
         },
-        "tcp_client" => Line::Use {
-            offload,
-            role: Role::Client {
-                remote: first,
-                local: second,
-            },
+        "udp_receiver" => Role::Receiver { local: first },
+        "udp_sender" => Role::Sender { remote: first },
+        _ => Role::Connected {
+            remote: first,
+            local: second,
         },
-        _ => Line::Udp,
-    })
+    };
+    Ok(Line::Use { offload, role })
 }
 
 /// Spaces may stand beside punctuation, but must not run two numbers together.

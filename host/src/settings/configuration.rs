@@ -19,6 +19,8 @@ pub struct Configuration {
     pub trust_io_uring: bool,
     /// Connections within this host stay on the kernel.
     pub(super) avoids_shared_memory: bool,
+    /// UDP stays on the kernel.
+    pub(super) avoids_udp: bool,
 }
 
 impl Configuration {
@@ -26,6 +28,12 @@ impl Configuration {
     #[inline]
     pub fn same_host(&self) -> bool {
         !self.avoids_shared_memory
+    }
+
+    /// Whether UDP sockets may be offloaded.
+    #[inline]
+    pub fn udp(&self) -> bool {
+        !self.avoids_udp
     }
 }
 

@@ -15,7 +15,13 @@ pub(super) const DONT_ACCELERATE: &str = "DONT_ACCELERATE";
 /// Those that have a meaning, and no variable of ours.
 pub(super) const OTHERS: [&str; 3] = [LOAD_ENV, TCP, DONT_ACCELERATE];
 
-pub(super) static ALIASES: [Alias; 7] = [
+pub(super) static ALIASES: [Alias; 8] = [
+    Alias {
+        theirs: "UDP",
+        ours: "WARMWIRE_UDP",
+        values: "0 or 1",
+        translate: |text| word(&[("0", "0"), ("1", "1")], text).map(Into::into),
+    },
     Alias {
         theirs: "SPIN_USEC",
         ours: "WARMWIRE_SPIN_US",

@@ -221,6 +221,14 @@ pub const ALL: &[Setting] = &[
         parse: |all, text| word(SWITCH, text).map(|on| all.avoids_shared_memory = !on),
         print: |all| word_for(SWITCH, &all.same_host()).into(),
     },
+    Setting {
+        name: "WARMWIRE_UDP",
+        values: "`0` or `1`",
+        help: "Offload UDP and multicast. With `0`, no UDP socket is touched.",
+        needs_trust: false,
+        parse: |all, text| word(SWITCH, text).map(|on| all.avoids_udp = !on),
+        print: |all| word_for(SWITCH, &all.udp()).into(),
+    },
 ];
 
 fn path_or(path: &Option<PathBuf>, default: &str) -> String {

@@ -31,7 +31,12 @@ pub fn socket(domain: c_int, kind: c_int, protocol: c_int) -> Outcome<usize> {
         .into_iter()
         .find(serves)
         .ok_or(Stop::Kernel)?;
-    if process.warm().is_none() {
+    if kind & !FLAGS == libc::SOCK_DGRAM {
+        // One query is not worth warming for. A busy socket sees to that.
+        if process.is_forbidden() {
+            return Err(Stop::Kernel);
+        }
+    } else if process.warm().is_none() {
         let local = Some(process.local as &dyn Transport).filter(serves);
         transport = local
             .filter(|_| process.follows_same_host())

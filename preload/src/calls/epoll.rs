@@ -183,7 +183,7 @@ impl Wait {
 }
 
 /// Keeps the program's own events that are `wanted`, and counts them.
-fn retain(events: &mut [epoll_event], wanted: impl Fn(epoll_event) -> bool) -> usize {
+fn retain(events: &mut [epoll_event], mut wanted: impl FnMut(epoll_event) -> bool) -> usize {
     let mut kept = 0;
     for index in 0..events.len() {
         if events[index].u64 != OUR_MEMBER && wanted(events[index]) {
@@ -202,13 +202,15 @@ struct AnyEvent<'a> {
     inner: SourceSet,
 }
 
-/// Adds the events of the kernel's set, but for listeners that a source has reported too.
+/// Adds the events of the kernel's set, merged with those of sockets that a source has reported too.
 fn collect_from_kernel(set: &EpollSet, result: &mut Collected) -> Outcome<()> {
     let (reported, room) = result.events.split_at_mut(result.filled);
     if !room.is_empty() {
         let count = set.file.with_fd(|fd| kernel::epoll_take(fd, room))?;
-        let parts = |event: epoll_event| (event.u64, event.events);
-        let is_new = |new| (result.listeners.iter()).all(|&at| parts(reported[at]) != parts(new));
+        let is_new = |new: epoll_event| {
+            let same = (result.listeners.iter()).find(|&&at| { reported[at].u64 } == { new.u64 });
+            same.map(|&at| reported[at].events |= new.events).is_none()
+        };
         result.filled += retain(&mut room[..count], is_new);
     }
     Ok(())

@@ -3,6 +3,7 @@
 pub mod adopt;
 mod blocking;
 pub mod connection;
+pub mod datagram;
 pub mod descriptors;
 pub mod epoll;
 pub mod files;

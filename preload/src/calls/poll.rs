@@ -142,7 +142,9 @@ impl Condition for AnyReady<'_> {
             for (asked, &index) in self.kernel.iter().zip(&self.origins) {
                 match ENTRIES.get(asked.fd) {
                     // It has become a connection meanwhile, and its placeholder reports a hang-up.
-                    Entry::Connected(_) => thread::current().wake(),
+                    Entry::Connected(_) if !ENTRIES.is_datagram(asked.fd) => {
+                        thread::current().wake()
+                    }
                     _ => self.fds[index].revents |= asked.revents,
                 }
             }

@@ -144,6 +144,10 @@ impl Held<'_> {
     /// A process that was given its connections has had no other cause to open rings.
     fn warm_if_busy(self) {
         self.process.serve_same_host();
+        self.warm_if_wanted();
+    }
+
+    pub(super) fn warm_if_wanted(self) {
         if self.process.engine().is_none()
             && self.socket.wants_lane()
             && !self.process.warm_in_background()

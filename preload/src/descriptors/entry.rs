@@ -26,6 +26,8 @@ pub struct Shortcut(u64);
 
 const OPEN: u64 = 1;
 const CONNECTED: u64 = 2;
+/// Set beside either in the word of a datagram socket's number.
+const DATAGRAM: u64 = 0x80;
 
 impl Shortcut {
     pub fn new(transport: u8, lane: u8, key: u32) -> Self {
@@ -62,7 +64,7 @@ impl Entry {
 
     #[inline(always)]
     pub(super) fn unpack(word: u64) -> Entry {
-        match word & 0xff {
+        match word & 0x7f {
             CONNECTED => Entry::Connected(Shortcut(word)),
             OPEN => Entry::Open,
             _ if word == 0 => Entry::Foreign,
@@ -109,6 +111,18 @@ impl Entries {
         self.word(fd) as u8 != 0
     }
 
+    /// Whether `fd` is a datagram socket of ours.
+    #[inline(always)]
+    pub fn is_datagram(&self, fd: RawFd) -> bool {
+        self.word(fd) & DATAGRAM != 0
+    }
+
+    #[inline(always)]
+    pub fn datagram_shortcut(&self, fd: RawFd) -> Option<Shortcut> {
+        let word = self.word(fd);
+        (word & 0xff == CONNECTED | DATAGRAM).then_some(Shortcut(word))
+    }
+
     /// Whether there is anything to forget when `fd` is closed.
     #[inline(always)]
     pub fn is_known(&self, fd: RawFd) -> bool {
@@ -139,11 +153,16 @@ impl Entries {
     }
 
     pub(super) fn set(&self, fd: RawFd, entry: Entry) {
+        self.set_for(fd, entry, false);
+    }
+
+    pub(super) fn set_for(&self, fd: RawFd, entry: Entry, is_datagram: bool) {
         if let Some(word) = self.words.get(fd as usize) {
             if self.end.load(Relaxed) <= fd as usize {
                 self.end.fetch_max(fd as usize + 1, Relaxed);
             }
-            word.store(entry.pack(), Release);
+            let mark = DATAGRAM * u64::from(is_datagram && entry.is_claimed());
+            word.store(entry.pack() | mark, Release);
         }
     }
 }

@@ -16,6 +16,7 @@ pub struct File {
     /// What the entries of its numbers say. It changes only with `numbers` locked.
     entry: AtomicU64,
     is_nonblocking: AtomicBool,
+    is_datagram: bool,
     /// How many times the process had forked when the file was made.
     pub born: u64,
     numbers: Mutex<Numbers>,
@@ -36,6 +37,7 @@ impl File {
         Self {
             entry: AtomicU64::new(Entry::Open.pack()),
             is_nonblocking: AtomicBool::new(is_nonblocking),
+            is_datagram: false,
             born,
             numbers: Mutex::new(Numbers {
                 list: SmallVec::from_slice(&[fd]),
@@ -43,6 +45,12 @@ impl File {
                 copy: None,
             }),
         }
+    }
+
+    /// The same for a datagram socket, which its numbers' entries then show.
+    pub fn for_datagrams(mut self) -> Self {
+        self.is_datagram = true;
+        self
     }
 
     /// The same file as a forked child has it. The table installs it.
@@ -71,7 +79,7 @@ impl File {
         let numbers = self.numbers.lock();
         self.entry.store(entry.pack(), Release);
         for &fd in numbers.list.iter().filter(|_| numbers.is_installed) {
-            ENTRIES.set(fd, entry);
+            ENTRIES.set_for(fd, entry, self.is_datagram);
         }
     }
 
@@ -155,7 +163,7 @@ impl File {
             numbers.list.push(fd);
         }
         numbers.is_installed = true;
-        ENTRIES.set(fd, self.entry());
+        ENTRIES.set_for(fd, self.entry(), self.is_datagram);
         if numbers.copy.take().is_some() {
             thread::wake_all();
         }
@@ -167,7 +175,7 @@ impl File {
     pub(super) fn remove_number(&self, fd: RawFd, keeps_copy: impl FnOnce() -> bool) -> bool {
         let mut numbers = self.numbers.lock();
         let is_last = numbers.list[..] == [fd];
-        ENTRIES.set(fd, Entry::Open);
+        ENTRIES.set_for(fd, Entry::Open, self.is_datagram);
         if is_last {
             numbers.is_installed = false;
             if !keeps_copy() {

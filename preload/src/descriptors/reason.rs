@@ -1,4 +1,4 @@
-//! Why a TCP socket is the kernel's.
+//! Why a socket is the kernel's.
 //!
 //! A reason may name the option or rule behind it: `Reason::SocketOption.naming("TCP_MD5SIG")`.
 //! `==` compares kinds, and so ignores the name. A pattern does not: match on [`Reason::kind`].
@@ -53,6 +53,9 @@ reasons! {
     FirewallHandshake => "the firewall must see its handshake; it is offloaded once it is busy",
     Rule => "the rule file says so; `warmwire config` shows it",
     OwnPort => "its source port is shared, or could not be steered at bind",
+    Brief => "it receives through the kernel until it proves to last",
+    SharedPort => "a socket that this process does not steer shares its port",
+    NoGroup => "it is bound to no group or port that its memberships could reach",
     NoPorts => "no reserved port is free for this destination",
     Limit => "a limit of the library was reached",
     Unseen => "the library did not see it or its listener being made",

@@ -25,12 +25,15 @@ use crate::sys::sync::Mutex;
 use crate::sys::{kernel, thread};
 use crate::tcp::Tcp;
 use crate::transport::{Event, Transport, Usage};
+use crate::udp::Udp;
 
 pub struct Process {
     /// Each is told its index here.
-    pub transports: [&'static dyn Transport; 2],
-    /// The last of them, which needs no engine.
+    pub transports: [&'static dyn Transport; 3],
+    /// The second of them, which needs no engine.
     pub local: &'static Local,
+    /// The third, whose fast paths carry addresses.
+    pub udp: &'static Udp,
     pub table: Table<Open>,
     pub placeholders: &'static Placeholders,
     pub sets: EpollSets,
@@ -86,9 +89,11 @@ impl Process {
     pub(super) fn new(lineage: Lineage, ancestors: Ancestors, is_forbidden: bool) -> &'static Self {
         let placeholders = &*Box::leak(Box::default());
         let local = &*Box::leak(Box::new(Local::new(1)));
+        let udp = &*Box::leak(Box::new(Udp::new(2, placeholders)));
         let process = &*Box::leak(Box::new(Self {
-            transports: [Box::leak(Box::new(Tcp::new(0, placeholders))), local],
+            transports: [Box::leak(Box::new(Tcp::new(0, placeholders))), local, udp],
             local,
+            udp,
             table: Table::new(),
             placeholders,
             sets: EpollSets::default(),

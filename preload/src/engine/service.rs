@@ -224,6 +224,7 @@ impl Worker {
             Topic::KeeperGone => engine.on_keeper_death(),
             Topic::Transport => process.tell(Event::Signalled),
             Topic::Heartbeat => process.tell(Event::Heartbeat),
+            Topic::Datagrams => process.tell(Event::Datagrams),
             Topic::Children => process.children.serve(process),
             Topic::Statistics => engine.statistics.answer(engine),
         }

@@ -8,6 +8,7 @@ use libc::{iovec, off_t, size_t, sockaddr, socklen_t, ssize_t};
 use rustix::io::Errno;
 use warmwire_host::platform::sockets_refuse_nowait;
 
+use super::datagram::{self, is_datagram};
 use super::{fail, is_claimed, memory};
 use crate::calls::{Held, descriptors, files, transfer, with_socket};
 use crate::descriptors::Reason;
@@ -77,6 +78,10 @@ unsafe fn send_plain(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int
 }
 
 unsafe fn receive(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Outcome<usize> {
+    if is_datagram(fd) {
+        // SAFETY: see the hooks.
+        return unsafe { scatter(On::Number(fd), &[datagram::vector(buffer, len)], flags) };
+    }
     // SAFETY: see the hooks.
     match unsafe { memory::array_mut(buffer.cast(), len) } {
         Some(buffer) if flags & libc::MSG_TRUNC == 0 => with_socket(fd, |held| {
@@ -95,6 +100,10 @@ fn receive_without_buffer(fd: c_int, len: size_t, flags: c_int) -> Outcome<usize
 }
 
 unsafe fn transmit(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> Outcome<usize> {
+    if is_datagram(fd) {
+        // SAFETY: see the hooks.
+        return unsafe { datagram::gather(fd, &[datagram::vector(buffer.cast_mut(), len)], flags) };
+    }
     // SAFETY: see the hooks.
     match unsafe { memory::array(buffer.cast(), len) } {
         Some(buffer) => with_socket(fd, |held| held.send(&mut [IoSlice::new(buffer)], flags)),
@@ -115,6 +124,12 @@ pub(super) enum On<'a> {
 }
 
 pub(super) unsafe fn scatter(on: On, vectors: &[iovec], flags: c_int) -> Outcome<usize> {
+    if let On::Number(fd) = on
+        && is_datagram(fd)
+    {
+        // SAFETY: see the hooks.
+        return Ok(unsafe { datagram::scatter(fd, vectors, flags) }?.len);
+    }
     let len = || (vectors.iter()).fold(0, |sum, vector| vector.iov_len.saturating_add(sum));
     // SAFETY: see the hooks.
     let buffers = unsafe { memory::targets(vectors) }.filter(|_| flags & libc::MSG_TRUNC == 0);
@@ -128,6 +143,12 @@ pub(super) unsafe fn scatter(on: On, vectors: &[iovec], flags: c_int) -> Outcome
 }
 
 pub(super) unsafe fn gather(on: On, vectors: &[iovec], flags: c_int) -> Outcome<usize> {
+    if let On::Number(fd) = on
+        && is_datagram(fd)
+    {
+        // SAFETY: see the hooks.
+        return unsafe { datagram::gather(fd, vectors, flags) };
+    }
     // SAFETY: see the hooks.
     match (on, unsafe { memory::sources(vectors) }) {
         (On::Number(fd), Some(mut buffers)) => transfer::send(fd, &mut buffers, flags),
@@ -252,11 +273,14 @@ hooks! {
         Some(recv(fd, buffer, len, flags))
     }
     fn recvfrom(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int, address: *mut sockaddr, address_len: *mut socklen_t) -> ssize_t where is_claimed(fd) => {
-        // A connected TCP socket gives no address.
-        receive_plain(fd, buffer, len, flags).and_then(|received| match received >= 0 && !address.is_null() {
-            true => memory::write_value(&[], address.cast(), address_len).map_or_else(|error| fail(error.raw_os_error()), |()| Some(received)),
-            false => Some(received),
-        })
+        match is_datagram(fd) {
+            true => datagram::receive_from(fd, (buffer, len), flags, (address, address_len)),
+            // A connected TCP socket gives no address.
+            false => receive_plain(fd, buffer, len, flags).and_then(|received| match received >= 0 && !address.is_null() {
+                true => memory::write_value(&[], address.cast(), address_len).map_or_else(|error| fail(error.raw_os_error()), |()| Some(received)),
+                false => Some(received),
+            }),
+        }
     }
     fn __recvfrom_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t, flags: c_int, address: *mut sockaddr, address_len: *mut socklen_t) -> ssize_t where is_claimed(fd) && len <= size => {
         Some(recvfrom(fd, buffer, len, flags, address, address_len))
@@ -277,7 +301,9 @@ hooks! {
         send_plain(fd, buffer, len, flags)
     }
     fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, address: *const sockaddr, address_len: socklen_t) -> ssize_t where is_claimed(fd) => {
-        match (!address.is_null() && address_len > 1).then(|| memory::address(address, address_len)) {
+        let is_datagram = is_datagram(fd);
+        match (!is_datagram && !address.is_null() && address_len > 1).then(|| memory::address(address, address_len)) {
+            _ if is_datagram => datagram::send_to(fd, (buffer, len), flags, (address, address_len)),
             Some(Err(error)) => fail(error.raw_os_error()),
             _ => send_plain(fd, buffer, len, flags),
         }

@@ -5,7 +5,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::{IoSlice, IoSliceMut};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::time::Duration;
 use std::{ptr, slice};
 
@@ -114,6 +114,7 @@ pub unsafe fn targets<'a>(vectors: &[iovec]) -> Option<SmallVec<[IoSliceMut<'a>;
 }
 
 /// Fails as the kernel does before it looks at the socket. `None` if it is no internet address.
+#[inline]
 pub unsafe fn address(pointer: *const sockaddr, len: socklen_t) -> Result<Option<SocketAddr>> {
     if len as usize > size_of::<libc::sockaddr_storage>() {
         return Err(Errno::INVAL);
@@ -159,6 +160,24 @@ pub unsafe fn write_address(
             len,
         )?;
         write(len, size as socklen_t)
+    }
+}
+
+/// The same for a caller that has checked both pointers, and that there is room.
+#[inline(always)]
+pub unsafe fn write_v4_address(address: SocketAddrV4, pointer: *mut sockaddr, len: *mut socklen_t) {
+    let address = libc::sockaddr_in {
+        sin_family: libc::AF_INET as u16,
+        sin_port: address.port().to_be(),
+        sin_addr: libc::in_addr {
+            s_addr: address.ip().to_bits().to_be(),
+        },
+        sin_zero: [0; 8],
+    };
+    // SAFETY: see the module.
+    unsafe {
+        pointer.cast::<libc::sockaddr_in>().write_unaligned(address);
+        len.write_unaligned(size_of_val(&address) as socklen_t);
     }
 }
 

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_uint};
 use libc::{mmsghdr, msghdr, ssize_t, timespec};
 use rustix::io::Errno;
 
+use super::datagram::{self, is_datagram};
 use super::io::{self, On};
 use super::{is_claimed, memory, opening};
 use crate::calls::{Held, adopt, with_socket};
@@ -16,7 +17,7 @@ use crate::sys::{self, kernel};
 use crate::transport::{Ancillary, Control, SendPoints, control};
 
 /// Leaves a message that the kernel would reject outright to the placeholder.
-unsafe fn parse<'a>(pointer: *const msghdr) -> Outcome<(msghdr, &'a [libc::iovec])> {
+pub(super) unsafe fn parse<'a>(pointer: *const msghdr) -> Outcome<(msghdr, &'a [libc::iovec])> {
     // SAFETY: see the hooks.
     unsafe {
         let message = memory::read(pointer)?;
@@ -143,7 +144,7 @@ pub(super) unsafe fn each_right(pointer: *const msghdr, visit: impl Fn(c_int)) {
 }
 
 /// Counts the messages for which `step` gave a length, until it says that one was the last.
-unsafe fn batch(
+pub(super) unsafe fn batch(
     messages: *mut mmsghdr,
     count: c_uint,
     mut step: impl FnMut(&mut msghdr) -> Outcome<(usize, bool)>,
@@ -209,7 +210,9 @@ unsafe fn send_batch(
 
 hooks! {
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> ssize_t where is_claimed(fd) || (has_control(message) && engine::is_active()) => {
-        if is_claimed(fd) {
+        if is_datagram(fd) {
+            datagram::receive_message(fd, message, flags)
+        } else if is_claimed(fd) {
             cancellable(|| with_socket(fd, |held| receive(held, message, flags)))
         } else {
             let received = recvmsg::real(fd, message, flags);
@@ -223,7 +226,9 @@ hooks! {
         }
     }
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> ssize_t where is_claimed(fd) || (has_control(message) && ENTRIES.is_used()) => {
-        if is_claimed(fd) {
+        if is_datagram(fd) {
+            datagram::send_message(fd, message, flags)
+        } else if is_claimed(fd) {
             cancellable(|| transmit(On::Number(fd), message, flags))
         } else {
             release_rights(fd, message);
@@ -231,10 +236,15 @@ hooks! {
         }
     }
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int where is_claimed(fd) => {
-        cancellable(|| with_socket(fd, |held| receive_batch(held, messages, count, flags, timeout)))
+        match is_datagram(fd) {
+            true => datagram::receive_batch(fd, messages, count, flags, timeout),
+            false => cancellable(|| with_socket(fd, |held| receive_batch(held, messages, count, flags, timeout))),
+        }
     }
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int where ENTRIES.is_used() => {
-        if is_claimed(fd) {
+        if is_datagram(fd) {
+            datagram::send_batch(fd, (messages, count), flags, |rest, count| sendmmsg::real(fd, rest, count, flags))
+        } else if is_claimed(fd) {
             cancellable(|| with_socket(fd, |held| send_batch(held, messages, count, flags)))
         } else {
             let messages = memory::array(messages, count.min(libc::UIO_MAXIOV as c_uint) as usize).unwrap_or_default();

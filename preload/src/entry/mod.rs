@@ -79,6 +79,7 @@ macro_rules! preludes {
 mod alias;
 mod api;
 mod closing;
+mod datagram;
 mod descriptor;
 mod exec;
 mod fork;

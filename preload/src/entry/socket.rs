@@ -6,6 +6,7 @@ use std::net::{Shutdown, SocketAddr};
 use libc::{sockaddr, socklen_t};
 use rustix::io::Errno;
 
+use super::datagram::{self, is_datagram};
 use super::opening::made;
 use super::{checked, errno, is_claimed, kernel_tcp, memory, real, startup};
 use crate::calls::{connection, with_socket};
@@ -17,6 +18,8 @@ use crate::transport::SetOption;
 
 /// The longest value of an option that we act on.
 const LONGEST_VALUE: socklen_t = 16;
+/// Where the group ends in the longest of the multicast options.
+const GROUP_END: socklen_t = 32;
 
 /// The placeholder rejects a bad address, so that is left to the real call.
 unsafe fn address(pointer: *const sockaddr, len: socklen_t) -> Outcome<Option<SocketAddr>> {
@@ -65,6 +68,29 @@ fn direction(how: c_int) -> Outcome<Shutdown> {
     }
 }
 
+unsafe fn connect_stream(fd: c_int, pointer: *const sockaddr, len: socklen_t) -> Option<isize> {
+    // SAFETY: see the hooks.
+    unsafe {
+        let mut has_begun = false;
+        let ours = || {
+            cancellable(|| {
+                connection::connect(fd, address(pointer, len)?, &mut has_begun).map(|()| 0)
+            })
+        };
+        let mut ours = is_claimed(fd).then(ours).flatten();
+        if has_begun {
+            Origin::UsedTcp.record(fd);
+        } else if ours.is_none() {
+            ours = kernel_tcp::before_connect(fd, || address(pointer, len).ok()?);
+        }
+        ours.or_else(|| match connect::real(fd, pointer, len) {
+            // A signal restarted the call, and the connection was made and handed off meanwhile.
+            -1 if has_begun && errno().get() == libc::EISCONN => Some(0),
+            result => Some(result as isize),
+        })
+    }
+}
+
 fn may_offload(domain: c_int) -> bool {
     connection::is_internet(domain) && startup::is_done() && engine::is_active()
 }
@@ -80,22 +106,16 @@ hooks! {
         Some(fd)
     }
     fn bind(fd: c_int, pointer: *const sockaddr, len: socklen_t) -> c_int where is_claimed(fd) => {
-        call(|| with_socket(fd, |held| held.socket.bind(address(pointer, len)?)).map(|()| 0))
+        call(|| match is_datagram(fd) {
+            true => datagram::set_address(fd, (pointer, len), true, |fd| bind::real(fd, pointer, len)),
+            false => with_socket(fd, |held| held.socket.bind(address(pointer, len)?)).map(|()| 0),
+        })
     }
     fn connect(fd: c_int, pointer: *const sockaddr, len: socklen_t) -> c_int where true => {
-        let mut has_begun = false;
-        let ours = || cancellable(|| connection::connect(fd, address(pointer, len)?, &mut has_begun).map(|()| 0));
-        let mut ours = is_claimed(fd).then(ours).flatten();
-        if has_begun {
-            Origin::UsedTcp.record(fd);
-        } else if ours.is_none() {
-            ours = kernel_tcp::before_connect(fd, || address(pointer, len).ok()?);
+        match is_datagram(fd) {
+            true => cancellable(|| datagram::set_address(fd, (pointer, len), false, |fd| connect::real(fd, pointer, len))),
+            false => connect_stream(fd, pointer, len),
         }
-        ours.or_else(|| match connect::real(fd, pointer, len) {
-            // A signal restarted the call, and the connection was made and handed off meanwhile.
-            -1 if has_begun && errno().get() == libc::EISCONN => Some(0),
-            result => Some(result as isize),
-        })
     }
     fn listen(fd: c_int, backlog: c_int) -> c_int where true => {
         let ours = || is_claimed(fd).then(|| call(|| connection::listen(fd, backlog).map(|()| 0)))?;
@@ -137,6 +157,7 @@ hooks! {
             let first_bytes = memory::array(value.cast::<u8>(), len.min(LONGEST_VALUE) as usize);
             Ok(first_bytes.unwrap_or_default().into())
         };
-        call(|| with_socket(fd, |held| held.socket.set_option(&SetOption { level, name, apply: &apply })).map(|()| 0))
+        let value = memory::array(value.cast::<u8>(), len.min(GROUP_END) as usize).unwrap_or_default();
+        call(|| with_socket(fd, |held| held.socket.set_option(&SetOption { level, name, value, apply: &apply })).map(|()| 0))
     }
 }

@@ -25,14 +25,17 @@ pub enum Topic {
     Transport,
     /// A transport's own timer.
     Heartbeat,
+    /// The same for datagrams, which keep their own time.
+    Datagrams,
     Children,
     Statistics,
 }
 
-const TOPICS: [Topic; 9] = {
+const TOPICS: [Topic; 10] = {
     use Topic::*;
     [
-        Timer, Network, Icmp, RingFault, KeeperGone, Transport, Heartbeat, Children, Statistics,
+        Timer, Network, Icmp, RingFault, KeeperGone, Transport, Heartbeat, Datagrams, Children,
+        Statistics,
     ]
 };
 

@@ -238,8 +238,9 @@ impl Collected<'_> {
     #[inline]
     fn push(&mut self, events: u32, data: u64, is_listener: bool) {
         if is_listener {
-            let is_same = |event: &epoll_event| ({ event.u64 }, { event.events }) == (data, events);
-            if self.events[..self.filled].iter().any(is_same) {
+            let mut reported = self.events[..self.filled].iter_mut();
+            if let Some(same) = reported.find(|event| { event.u64 } == data) {
+                same.events |= events;
                 return;
             }
             self.listeners.push(self.filled);

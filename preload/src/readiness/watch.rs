@@ -88,6 +88,11 @@ impl Change {
 pub struct Watches(SmallVec<[Watch; 1]>);
 
 impl Watches {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The watches whose sets are still open.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = &Watch> {

@@ -12,6 +12,7 @@ pub mod io_uring;
 pub mod kernel;
 pub mod log;
 pub mod marks;
+pub mod message;
 pub mod objects;
 pub mod outcome;
 pub mod pause;

@@ -14,7 +14,9 @@ const DT_SYMTAB: u64 = 6;
 const DT_GNU_HASH: u64 = 0x6fff_fef5;
 
 /// A program that imports one of these may open sockets.
-const NETWORK_IMPORTS: [&CStr; 5] = [c"connect", c"listen", c"accept", c"accept4", c"dlopen"];
+const NETWORK_IMPORTS: [&CStr; 7] = [
+    c"connect", c"listen", c"accept", c"accept4", c"bind", c"sendto", c"dlopen",
+];
 /// These have such imports for their own purposes, and even programs like `ls` load them.
 const IGNORED_LIBRARIES: [&str; 9] = [
     "libc.so",

@@ -31,6 +31,7 @@ pub fn handle(tcp: &Tcp, event: Event) {
             // A killed worker cannot signal the others, so poll for its locks.
             listener::review(tcp);
         }
+        Event::Datagrams => {}
         Event::Signalled => listener::review(tcp),
         Event::Heartbeat => listener::beat(tcp),
         Event::Network(changes) => follow_network(tcp, changes),

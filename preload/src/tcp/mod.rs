@@ -10,7 +10,6 @@ mod events;
 mod info;
 mod lane;
 mod listener;
-mod option_names;
 mod options;
 mod read_back;
 mod rule_file;

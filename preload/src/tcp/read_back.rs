@@ -11,8 +11,8 @@ use crate::descriptors::{Reason, tcp_socket};
 use crate::lane::Host;
 use crate::sys::kernel;
 use crate::tcp::attributes::Attributes;
-use crate::tcp::option_names::OptionName;
 use crate::tcp::options::{self, Context, Effect};
+use crate::transport::OptionName;
 
 const SO_MEMINFO: c_int = 55;
 const SO_NETNS_COOKIE: c_int = 71;

@@ -5,8 +5,10 @@
 //! [`Stop::Kernel`] means that the kernel carries the socket, or that its placeholder has the answer.
 
 pub mod control;
+mod datagram;
 mod error_queue;
 mod kernel_socket;
+mod option_names;
 mod socket;
 mod take_overs;
 mod timestamps;
@@ -19,8 +21,10 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 
 pub use control::Control;
+pub use datagram::{DatagramSocket, Inbound, Outbound, Overrides};
 pub use error_queue::{Departing, ErrorQueue, Point, SentStamp, StampReport, looped_back};
 pub use kernel_socket::{accept_from_kernel, describe_kernel_socket, describe_kernel_udp_socket};
+pub use option_names::OptionName;
 use rustix::net::SocketFlags;
 pub use socket::{
     Accepted, Ancillary, Arrival, Blocked, Delivery, Inheritance, NewSocket, Polled, SetOption,
@@ -120,6 +124,8 @@ pub enum Event<'a> {
     Signalled,
     /// A timer that the transport has had the service thread watch has expired.
     Heartbeat,
+    /// The same for the datagram transport's.
+    Datagrams,
     Network(Changes),
     /// Have the kernel confirm each next hop, which sees none of our traffic.
     ConfirmNeighbours,

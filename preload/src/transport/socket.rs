@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use warmwire_host::stats;
 use warmwire_ring::Stamps;
 
-use super::{Receiving, SendPoints, Sending, StampReport, Timestamps, Transport};
+use super::{DatagramSocket, Receiving, SendPoints, Sending, StampReport, Timestamps, Transport};
 use crate::descriptors::{File, Reason};
 use crate::readiness::{Change, EpollSet, SourceSet, Watches};
 use crate::sys::outcome::Outcome;
@@ -21,6 +21,11 @@ use crate::sys::sync::Arc;
 /// worth calling again.
 pub trait Socket: Send + Sync {
     fn file(&self) -> &Arc<File>;
+
+    /// A datagram socket binds, connects, sends and receives through this alone.
+    fn datagrams(&self) -> Option<&dyn DatagramSocket> {
+        None
+    }
 
     /// `address` is `None` if it is not a whole internet address.
     fn bind(&self, address: Option<SocketAddr>) -> Outcome<()>;
@@ -228,11 +233,14 @@ pub enum NewSocket {
 pub struct SetOption<'a> {
     pub level: c_int,
     pub name: c_int,
+    /// As much of the value as names a multicast group. It may be empty if the kernel would reject it.
+    pub value: &'a [u8],
     /// Makes the program's own call on a descriptor, and gives the first bytes of the value.
     pub apply: &'a dyn Fn(RawFd) -> Result<SmallVec<[u8; 16]>>,
 }
 
 /// The contents of `recvmsg`'s control messages.
+#[derive(Default)]
 pub struct Ancillary {
     /// The timestamps that the program wants, and those of the last byte.
     pub arrival: Option<(Timestamps, Stamps)>,

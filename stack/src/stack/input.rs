@@ -72,7 +72,8 @@ impl Stack {
 
     #[cold]
     fn reject(&mut self, fault: Malformed) -> Verdict {
-        self.shared.counters.malformed += 1;
+        // Another protocol's frame is not damaged.
+        self.shared.counters.malformed += u64::from(fault != Malformed::NotTcp);
         Verdict::Malformed(fault)
     }
 

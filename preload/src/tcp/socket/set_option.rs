@@ -15,8 +15,8 @@ use super::{Connected, Stage, TcpSocket, timestamping};
 use crate::descriptors::{Reason, tcp_socket};
 use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
-use crate::tcp::option_names::OptionName;
 use crate::tcp::options::{self, Context, Effect, SocketOptions};
+use crate::transport::OptionName;
 use crate::transport::{SetOption, Timestamps};
 
 pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {

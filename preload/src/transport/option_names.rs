@@ -8,7 +8,7 @@ use libc::*;
 /// A level and an option. It displays as in C, or as numbers if we have no name for it.
 pub struct OptionName(pub c_int, pub c_int);
 
-/// Those that can send a TCP socket to the kernel. A number is given where libc has none.
+/// Those that can send a socket to the kernel. A number is given where libc has none.
 macro_rules! names {
     (@number $name:ident) => { $name };
     (@number $name:ident $number:literal) => { $number };
@@ -31,6 +31,8 @@ const NAMES: &[(c_int, c_int, &str)] = names! {
         TCP_DELACK_MAX_US = 46 TCP_FASTOPEN_CONNECT TCP_FASTOPEN_KEY TCP_FASTOPEN_NO_COOKIE
         TCP_MD5SIG TCP_MD5SIG_EXT TCP_REPAIR TCP_RTO_MAX_MS = 44 TCP_RTO_MIN_US = 45 TCP_SAVE_SYN
         TCP_TX_DELAY = 37 TCP_ULP;
+    IPPROTO_UDP:
+        UDP_CORK UDP_ENCAP UDP_GRO UDP_NO_CHECK6_RX UDP_NO_CHECK6_TX;
     IPPROTO_IP:
         IP_CHECKSUM = 23 IP_IPSEC_POLICY IP_LOCAL_PORT_RANGE = 51 IP_MINTTL IP_OPTIONS IP_PASSSEC
         IP_PKTINFO IP_RECVERR_RFC4884 = 26 IP_RECVOPTS IP_RECVTOS IP_RECVTTL IP_RETOPTS

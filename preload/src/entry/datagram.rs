@@ -1,0 +1,351 @@
+//! The hooks' part for a datagram socket, whose calls carry addresses and never move part of a message.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::io::{IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::slice;
+
+use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
+use rustix::io::{Errno, Result};
+
+use super::{memory, message};
+use crate::calls::datagram::{self, HeldDatagrams, with_datagrams};
+use crate::descriptors::ENTRIES;
+use crate::sys::call::{cancellable, caught, fast};
+use crate::sys::message::Message;
+use crate::sys::outcome::{Attempt, Outcome, Stop};
+use crate::sys::{self, kernel};
+use crate::transport::{Inbound, Outbound};
+
+#[inline(always)]
+pub(super) fn is_datagram(fd: c_int) -> bool {
+    ENTRIES.is_datagram(fd)
+}
+
+/// The arguments of `recvfrom` or `sendto` that do not fit a fast path's registers.
+struct Addressed {
+    buffer: *mut u8,
+    address: *mut sockaddr,
+    /// The length itself, for `sendto`.
+    address_len: *mut socklen_t,
+}
+
+unsafe extern "C-unwind" fn try_receive_from(
+    fd: c_int,
+    call: *mut u8,
+    len: usize,
+    flags: c_int,
+) -> Attempt {
+    // SAFETY: `receive_from` passes an `Addressed`. For the rest, see the hooks.
+    caught(|| unsafe {
+        let call = &*call.cast::<Addressed>();
+        let has_room = memory::is_plausible(call.address)
+            && memory::read(call.address_len).is_ok_and(|room| room as c_int >= 16);
+        if !memory::is_ordinary(call.buffer, len) || !(has_room || call.address.is_null()) {
+            return Attempt::DECLINED;
+        }
+        let buffer = slice::from_raw_parts_mut(call.buffer, len);
+        datagram::try_receive_from(fd, buffer, flags, |source| match source {
+            _ if !has_room => {}
+            SocketAddr::V4(source) => {
+                memory::write_v4_address(source, call.address, call.address_len)
+            }
+            _ => _ = memory::write_address(source, call.address, call.address_len),
+        })
+    })
+}
+
+unsafe extern "C-unwind" fn try_send_to(
+    fd: c_int,
+    call: *mut u8,
+    len: usize,
+    flags: c_int,
+) -> Attempt {
+    // SAFETY: `send_to` passes an `Addressed`. For the rest, see the hooks.
+    caught(|| unsafe {
+        let call = &*call.cast::<Addressed>();
+        match destination(call.address, call.address_len.addr() as socklen_t) {
+            Ok(to) if memory::is_ordinary(call.buffer, len) => datagram::try_send_to(
+                fd,
+                slice::from_raw_parts(call.buffer, len),
+                flags,
+                to.as_ref(),
+            ),
+            _ => Attempt::DECLINED,
+        }
+    })
+}
+
+/// Any but a whole internet address is the kernel's to judge.
+#[inline(always)]
+unsafe fn destination(address: *const sockaddr, len: socklen_t) -> Outcome<Option<SocketAddr>> {
+    if address.is_null() {
+        return Ok(None);
+    }
+    // SAFETY: see the hooks.
+    let address = unsafe { memory::address(address, len) }.ok().flatten();
+    address.map(Some).ok_or(Stop::Kernel)
+}
+
+#[inline(always)]
+pub(super) unsafe fn receive_from(
+    fd: c_int,
+    (buffer, len): (*mut c_void, usize),
+    flags: c_int,
+    (address, address_len): (*mut sockaddr, *mut socklen_t),
+) -> Option<isize> {
+    #[inline(never)]
+    unsafe fn slowly(fd: c_int, call: &Addressed, len: usize, flags: c_int) -> Option<isize> {
+        // SAFETY: see the hooks.
+        cancellable(|| unsafe {
+            let message = scatter(fd, &[vector(call.buffer.cast(), len)], flags)?;
+            if !call.address.is_null() {
+                write_source(message.source, call.address, call.address_len)?;
+            }
+            Ok(message.len)
+        })
+    }
+    let mut call = Addressed {
+        buffer: buffer.cast(),
+        address,
+        address_len,
+    };
+    // SAFETY: see the hooks.
+    unsafe {
+        fast(try_receive_from, fd, (&raw mut call).cast(), len, flags)
+            .or_else(|| slowly(fd, &call, len, flags))
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn send_to(
+    fd: c_int,
+    (buffer, len): (*const c_void, usize),
+    flags: c_int,
+    (address, address_len): (*const sockaddr, socklen_t),
+) -> Option<isize> {
+    #[inline(never)]
+    unsafe fn slowly(fd: c_int, call: &Addressed, len: usize, flags: c_int) -> Option<isize> {
+        // SAFETY: see the hooks.
+        cancellable(|| unsafe {
+            let to = destination(call.address, call.address_len.addr() as socklen_t)?;
+            let buffer = [IoSlice::new(
+                memory::array(call.buffer, len).ok_or(Stop::Kernel)?,
+            )];
+            with_datagrams(fd, |held| {
+                held.send(&Outbound::new(&buffer, to, flags, &[]))
+            })
+        })
+    }
+    let mut call = Addressed {
+        buffer: buffer.cast_mut().cast(),
+        address: address.cast_mut(),
+        address_len: std::ptr::without_provenance_mut(address_len as usize),
+    };
+    // SAFETY: see the hooks. Neither path writes through the pointers.
+    unsafe {
+        fast(try_send_to, fd, (&raw mut call).cast(), len, flags)
+            .or_else(|| slowly(fd, &call, len, flags))
+    }
+}
+
+pub(super) fn vector(iov_base: *mut c_void, iov_len: usize) -> iovec {
+    iovec { iov_base, iov_len }
+}
+
+/// A receive with neither address nor control messages.
+pub(super) unsafe fn scatter(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<Message> {
+    // SAFETY: see the hooks.
+    with_datagrams(fd, |held| unsafe {
+        receive_into(held, vectors, &mut [], flags, false)
+    })
+}
+
+/// Like [`scatter`].
+pub(super) unsafe fn gather(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<usize> {
+    // SAFETY: see the hooks.
+    let buffers = unsafe { memory::sources(vectors) }.ok_or(Stop::Kernel)?;
+    with_datagrams(fd, |held| {
+        held.send(&Outbound::new(&buffers, None, flags, &[]))
+    })
+}
+
+unsafe fn receive_into(
+    held: HeldDatagrams,
+    vectors: &[iovec],
+    control: &mut [u8],
+    flags: c_int,
+    has_begun: bool,
+) -> Outcome<Message> {
+    // SAFETY: see the hooks.
+    let mut buffers = unsafe { memory::targets(vectors) };
+    let is_bad = buffers.is_none();
+    let mut request = Inbound {
+        buffers: buffers
+            .as_deref_mut()
+            .unwrap_or(&mut [] as &mut [IoSliceMut]),
+        control,
+        flags,
+        has_begun,
+        message: Message::default(),
+    };
+    match held.receive(&mut request)? {
+        // As on Linux, the datagram is gone.
+        message if is_bad && message.flags & libc::MSG_TRUNC != 0 => Err(Errno::FAULT.into()),
+        message => Ok(message),
+    }
+}
+
+unsafe fn write_source(
+    source: Option<SocketAddr>,
+    address: *mut sockaddr,
+    len: *mut socklen_t,
+) -> Result<()> {
+    // SAFETY: see the hooks.
+    unsafe {
+        match source {
+            Some(source) => memory::write_address(source, address, len),
+            None => memory::write_value(&[], address.cast(), len),
+        }
+    }
+}
+
+unsafe fn receive_one(
+    held: HeldDatagrams,
+    pointer: *mut msghdr,
+    flags: c_int,
+    has_begun: bool,
+) -> Outcome<usize> {
+    // SAFETY: see the hooks.
+    unsafe {
+        let (mut header, vectors) = message::parse(pointer)?;
+        let control = memory::array_mut(header.msg_control.cast(), header.msg_controllen);
+        let message = receive_into(held, vectors, control.unwrap_or_default(), flags, has_begun)?;
+        if !header.msg_name.is_null() {
+            write_source(
+                message.source,
+                header.msg_name.cast(),
+                &raw mut header.msg_namelen,
+            )?;
+        }
+        (header.msg_controllen, header.msg_flags) = (message.control_len, message.flags);
+        memory::write(pointer, header)?;
+        Ok(message.len)
+    }
+}
+
+unsafe fn send_one(
+    held: HeldDatagrams,
+    pointer: *const msghdr,
+    flags: c_int,
+    is_last: bool,
+) -> Outcome<usize> {
+    // SAFETY: see the hooks.
+    unsafe {
+        let (header, vectors) = message::parse(pointer)?;
+        let name = if header.msg_namelen == 0 {
+            std::ptr::null()
+        } else {
+            header.msg_name
+        };
+        let to = destination(name.cast(), header.msg_namelen)?;
+        let buffers = memory::sources(vectors).ok_or(Stop::Kernel)?;
+        let control = memory::array(header.msg_control.cast(), header.msg_controllen);
+        let request = Outbound::new(&buffers, to, flags, control.ok_or(Stop::Kernel)?);
+        held.send(&Outbound { is_last, ..request })
+    }
+}
+
+pub(super) unsafe fn receive_message(
+    fd: c_int,
+    pointer: *mut msghdr,
+    flags: c_int,
+) -> Option<isize> {
+    // SAFETY: see the hooks.
+    cancellable(|| {
+        with_datagrams(fd, |held| unsafe {
+            receive_one(held, pointer, flags, false)
+        })
+    })
+}
+
+pub(super) unsafe fn send_message(
+    fd: c_int,
+    pointer: *const msghdr,
+    flags: c_int,
+) -> Option<isize> {
+    // SAFETY: see the hooks.
+    cancellable(|| with_datagrams(fd, |held| unsafe { send_one(held, pointer, flags, true) }))
+}
+
+pub(super) unsafe fn receive_batch(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    timeout: *mut timespec,
+) -> Option<isize> {
+    // SAFETY: see the hooks.
+    let receive = |held: HeldDatagrams| unsafe {
+        let deadline = memory::timeout(timeout)?.map(|timeout| sys::now() + timeout);
+        let (mut each, mut has_begun) = (flags & !libc::MSG_WAITFORONE, false);
+        message::batch(messages, count, |message| {
+            let len = receive_one(held, message, each, has_begun)?;
+            has_begun = true;
+            if flags & libc::MSG_WAITFORONE != 0 {
+                each |= libc::MSG_DONTWAIT;
+            }
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(sys::now()));
+            (left.map(|left| memory::write(timeout.cast(), kernel::timespec(left)))).transpose()?;
+            Ok((len, left.is_some_and(|left| left.is_zero())))
+        })
+    };
+    cancellable(|| with_datagrams(fd, receive))
+}
+
+/// `real` sends the messages from the first that the kernel must.
+pub(super) unsafe fn send_batch(
+    fd: c_int,
+    (messages, count): (*mut mmsghdr, c_uint),
+    flags: c_int,
+    real: impl FnOnce(*mut mmsghdr, c_uint) -> c_int,
+) -> Option<isize> {
+    let (count, mut needs_kernel) = (count.min(libc::UIO_MAXIOV as c_uint), false);
+    // SAFETY: see the hooks.
+    let mut send = |held: HeldDatagrams| unsafe {
+        let outcome = message::batch(messages, count, |message| {
+            let outcome = send_one(held, message, flags, false);
+            needs_kernel = outcome == Err(Stop::Kernel);
+            Ok((outcome?, false))
+        });
+        held.socket.flush();
+        outcome
+    };
+    let done = cancellable(|| with_datagrams(fd, &mut send))?;
+    let rest = || real(messages.wrapping_offset(done), count - done as c_uint).max(0);
+    Some(
+        done + if done > 0 && needs_kernel {
+            rest() as isize
+        } else {
+            0
+        },
+    )
+}
+
+/// `bind` or `connect`, whose real function is `real`.
+pub(super) unsafe fn set_address(
+    fd: c_int,
+    (pointer, len): (*const sockaddr, socklen_t),
+    is_bind: bool,
+    real: impl Fn(RawFd) -> c_int,
+) -> Outcome<usize> {
+    // SAFETY: see the hooks.
+    let address = unsafe { memory::address(pointer, len) }.map_err(|_| Stop::Kernel)?;
+    let apply = |fd| super::checked(real(fd)).map(drop);
+    let call = |held: HeldDatagrams| match is_bind {
+        true => held.socket.bind(address, &apply),
+        false => held.socket.connect(address, &apply),
+    };
+    sys::cancel::shielded(|| with_datagrams(fd, call)).map(|()| 0)
+}

@@ -1,0 +1,219 @@
+//! What one socket has on one lane.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::net::SocketAddr;
+
+use libc::{EPOLLOUT, EPOLLWRBAND, EPOLLWRNORM};
+use rustc_hash::FxHashMap;
+
+use super::queue::{Datagram, Queue};
+use crate::lane::Port;
+use crate::readiness::{READABLE, Waiters, Watches};
+use crate::sys::Instant;
+use crate::transport::Overrides;
+use crate::udp::address::{End, Ip, scope_of};
+use crate::udp::wire::{Particulars, Template, UDP_HEADER};
+
+/// A server's peers choose its destinations, so there is a limit, at which all are forgotten.
+const MOST_PATHS: usize = 4096;
+
+pub struct Endpoint {
+    pub queue: Queue,
+    /// While the socket's steering changes: what has arrived, which the kernel may have queued too.
+    pub doubtful: Option<Vec<Datagram>>,
+    pub terms: Terms,
+    pub watches: Watches,
+    pub waiters: Waiters,
+    /// It is listed for the next announcement.
+    pub has_news: bool,
+    /// The kernel's queue held nothing older than this.
+    pub kernel_clear_until: Instant,
+    /// How many more datagrams may be read before the other queues are looked at.
+    pub credit: u32,
+    /// A datagram has come since the last send, so that one has drawn no error.
+    pub has_answer: bool,
+    /// Until then, sends do not look for an error.
+    pub error_check_due: Instant,
+    pub received: u64,
+    pub sent: u64,
+    next_id: u16,
+    last_path: Option<Path>,
+    paths: FxHashMap<Ip, Path>,
+}
+
+/// What an endpoint needs to know of its socket.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub is_v6: bool,
+    pub peer: Option<End>,
+    pub receive_buffer: usize,
+    /// The kernel tells it of ICMP errors.
+    pub hears_errors: bool,
+}
+
+/// The way to one address.
+#[derive(Clone, Copy)]
+pub struct Path {
+    pub destination: Ip,
+    /// If it holds for only one port.
+    pub port: Option<u16>,
+    pub overrides: Overrides,
+    pub template: Template,
+    pub longest_payload: usize,
+    /// It leads to a group, and holds only while this host has no member to loop back to.
+    pub loops: bool,
+}
+
+/// One datagram to send.
+#[derive(Clone, Copy)]
+pub struct Letter<'a> {
+    pub to: End,
+    pub overrides: Overrides,
+    pub buffers: &'a [IoSlice<'a>],
+    pub len: usize,
+}
+
+/// Why a datagram was not committed to the ring.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unsent {
+    NoPath,
+    TooLong,
+    RingFull,
+}
+
+impl Terms {
+    /// Where a send with this address goes. `None` if only the kernel can say.
+    #[inline(always)]
+    pub fn destination(
+        &self,
+        named: Option<&SocketAddr>,
+        overrides: &mut Overrides,
+    ) -> Option<End> {
+        let Some(named) = named else {
+            return self.peer;
+        };
+        if let scope @ 1.. = scope_of(named) {
+            overrides.interface = scope;
+        }
+        (named.port() != 0 && (self.is_v6 || named.is_ipv4())).then(|| End::from(*named))
+    }
+}
+
+impl Endpoint {
+    pub fn new(terms: Terms) -> Self {
+        Self {
+            queue: Queue::default(),
+            doubtful: None,
+            terms,
+            watches: Watches::default(),
+            waiters: Waiters::default(),
+            has_news: false,
+            kernel_clear_until: Instant::default(),
+            credit: 0,
+            has_answer: false,
+            error_check_due: Instant::default(),
+            received: 0,
+            sent: 0,
+            next_id: fastrand::u16(..),
+            last_path: None,
+            paths: FxHashMap::default(),
+        }
+    }
+
+    /// With nothing to read, the kernel's socket reports the rest.
+    #[inline]
+    pub fn events(&self) -> u32 {
+        match self.queue.is_empty() {
+            true => 0,
+            false => READABLE | (EPOLLOUT | EPOLLWRNORM | EPOLLWRBAND) as u32,
+        }
+    }
+
+    /// The first datagram, if that is the socket's next without a look at its other queues.
+    #[inline(always)]
+    pub fn sure_front(&self) -> Option<&Datagram> {
+        (self.queue.front()).filter(|it| self.credit > 0 && it.arrived <= self.kernel_clear_until)
+    }
+
+    /// Takes the first datagram from the queue.
+    #[inline(always)]
+    pub fn consume(&mut self) {
+        self.queue.pop();
+        (self.credit, self.received) = (self.credit.saturating_sub(1), self.received + 1);
+    }
+
+    /// Whether a send must first ask the kernel for an error.
+    #[inline(always)]
+    pub fn may_have_error(&self, now: Instant) -> bool {
+        self.terms.hears_errors && !self.has_answer && now >= self.error_check_due
+    }
+
+    pub fn add_path(&mut self, path: Path) {
+        if self.paths.len() == MOST_PATHS {
+            self.paths.clear();
+        }
+        // A socket with one destination needs no table.
+        if let Some(last) = self.last_path.replace(path) {
+            self.paths.insert(last.destination, last);
+        }
+        self.paths.remove(&path.destination);
+    }
+
+    pub fn forget_paths(&mut self) {
+        (self.last_path, self.paths) = (None, FxHashMap::default());
+    }
+
+    /// Commits a datagram to the ring, which the caller must flush. `may_loop` says that the host's
+    /// memberships are as they were when the path was made.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        port: &mut Port,
+        offloads_checksum: bool,
+        letter: &Letter,
+        may_loop: bool,
+    ) -> Result<(), Unsent> {
+        let path = match &self.last_path {
+            Some(path) if path.destination == letter.to.ip => path,
+            _ => self.paths.get(&letter.to.ip).ok_or(Unsent::NoPath)?,
+        };
+        let is_for_port = path.port.is_none_or(|port| port == letter.to.port);
+        if !is_for_port || path.overrides != letter.overrides || (path.loops && !may_loop) {
+            return Err(Unsent::NoPath);
+        }
+        if letter.len > path.longest_payload {
+            return Err(Unsent::TooLong);
+        }
+        let room = port.ring.reserve().ok_or(Unsent::RingFull)?;
+        self.next_id = self.next_id.wrapping_add(1);
+        let particulars = Particulars {
+            destination_port: letter.to.port,
+            payload_len: letter.len,
+            id: self.next_id,
+            is_offloaded: offloads_checksum,
+        };
+        let parts = letter.buffers.iter().map(|buffer| &**buffer);
+        path.template.write(room, parts, particulars);
+        let len = path.template.len() + letter.len;
+        if port.is_observed
+            && let Some(tap) = &port.tap
+        {
+            tap.sent(room, len);
+        }
+        (port.ring).commit_datagram(len, path.template.len() - UDP_HEADER);
+        (self.sent, self.has_answer) = (self.sent + 1, false);
+        Ok(())
+    }
+}
+
+/// Copies as much of a payload as fits, and says how much that was.
+#[inline(always)]
+pub fn scatter(payload: &[u8], buffers: &mut [IoSliceMut]) -> usize {
+    let mut rest = payload;
+    for buffer in buffers {
+        let part;
+        (part, rest) = rest.split_at(buffer.len().min(rest.len()));
+        buffer[..part.len()].copy_from_slice(part);
+    }
+    payload.len() - rest.len()
+}

@@ -1,0 +1,90 @@
+//! The sockets that share a port with ours, and that this process does not steer.
+//!
+//! With `SO_REUSEADDR` or `SO_REUSEPORT` any process may bind the same port, and the kernel would
+//! give it some or all of the unicast datagrams. Nothing announces that, so we look now and then.
+
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use warmwire_host::diag::DatagramSocket;
+
+use super::Udp;
+use crate::lane::Host;
+use crate::sys::{self, sync::Mutex};
+
+const PERIOD: Duration = Duration::from_millis(100);
+/// On a host with very many sockets, the period grows to this many times what a look takes.
+const REST: u32 = 200;
+/// For more ports than this, one list of all sockets is cheaper.
+const MOST_QUESTIONS: usize = 4;
+
+/// The inodes of this process's sockets that are no rivals, since the lanes sort their datagrams too.
+#[derive(Default)]
+pub struct Rivals(Mutex<FxHashSet<u64>>);
+
+/// The host's UDP sockets, read when first needed.
+#[derive(Default)]
+pub struct Census {
+    by_port: FxHashMap<u16, Vec<DatagramSocket>>,
+    is_complete: bool,
+}
+
+impl Census {
+    /// `None` if the kernel does not say.
+    pub fn on_port(&mut self, host: &Host, port: u16) -> Option<&[DatagramSocket]> {
+        if !self.is_complete && !self.by_port.contains_key(&port) {
+            let only = Some(port).filter(|_| self.by_port.len() < MOST_QUESTIONS);
+            let sockets = host.diag.lock().datagram_sockets(only).ok()?;
+            self.is_complete = only.is_none();
+            self.by_port.retain(|_, _| only.is_some());
+            self.by_port.entry(port).or_default();
+            for socket in sockets {
+                (self.by_port.entry(socket.address.port).or_default()).push(socket);
+            }
+        }
+        Some(self.by_port.get(&port).map_or(&[], Vec::as_slice))
+    }
+}
+
+impl Rivals {
+    pub fn set_ours(&self, inode: u64, is_ours: bool) {
+        let mut ours = self.0.lock();
+        match is_ours {
+            true => ours.insert(inode),
+            false => ours.remove(&inode),
+        };
+    }
+
+    /// Those on a port, in a fixed order. `None` if the kernel does not say.
+    pub fn on_port(
+        &self,
+        host: &Host,
+        census: &mut Census,
+        port: u16,
+    ) -> Option<Vec<DatagramSocket>> {
+        let mut rivals = census.on_port(host, port)?.to_vec();
+        let ours = self.0.lock();
+        let is_apart = |ip: std::net::IpAddr| ip.is_multicast() || ip.is_loopback();
+        rivals.retain(|it| !ours.contains(&it.inode) && !it.address.address.is_some_and(is_apart));
+        rivals.sort_by_key(|it| it.inode);
+        Some(rivals)
+    }
+
+    /// Steers anew each socket whose rivals have changed. The caller holds no lock.
+    pub fn check(&self, udp: &Udp) {
+        let (mut census, mut is_needed, mut spent) = (Census::default(), false, Duration::ZERO);
+        udp.for_each_socket(|state| {
+            if state.may_have_rivals() {
+                let began = sys::now();
+                let have_changed = state.count_rivals(&mut census);
+                (is_needed, spent) = (true, spent + sys::now().saturating_duration_since(began));
+                if have_changed {
+                    state.review();
+                }
+            }
+        });
+        if is_needed {
+            udp.wake_in((spent * REST).clamp(PERIOD, 10 * PERIOD));
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Looks into the queue of the kernel's socket, without taking from it.
+
+use std::ffi::c_int;
+use std::hash::BuildHasher;
+use std::io::IoSliceMut;
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustix::io::{Errno, Result};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::sys::kernel;
+use crate::sys::message::{self, Message};
+use crate::udp::address::End;
+use crate::udp::lane::Datagram;
+
+const LONGEST_DATAGRAM: usize = 1 << 16;
+
+fn set_offset(fd: RawFd, offset: c_int) -> Result<()> {
+    kernel::set_option(
+        fd,
+        libc::SOL_SOCKET,
+        libc::SO_PEEK_OFF,
+        &offset.to_ne_bytes(),
+    )
+}
+
+fn peek(fd: RawFd, room: &mut [u8]) -> Result<Message> {
+    let flags = libc::MSG_PEEK | libc::MSG_TRUNC;
+    message::receive(fd, &mut [IoSliceMut::new(room)], &mut [], flags)
+}
+
+/// Whether it has datagrams, and no error that a peek would take from the program.
+fn can_peek(fd: RawFd) -> bool {
+    kernel::is_ready(fd, libc::POLLIN) && !kernel::is_ready(fd, 0)
+}
+
+/// How many bytes of payload it holds. It also has the kernel stamp those that follow.
+pub fn mark(fd: RawFd) -> Result<usize> {
+    let _ = message::last_stamp(fd);
+    if !can_peek(fd) {
+        return Ok(0);
+    }
+    let has_byte = |offset: usize| {
+        // An empty datagram shows only to the first peek that meets it.
+        let mut lengths = std::iter::repeat_with(|| {
+            (set_offset(fd, offset as c_int).and_then(|()| peek(fd, &mut []))).map(|it| it.len)
+        });
+        lengths
+            .find(|len| *len != Ok(0))
+            .is_some_and(|len| len.is_ok())
+    };
+    let (mut low, mut high) = (0, 64);
+    while high < 1 << 30 && has_byte(high) {
+        (low, high) = (high + 1, 2 * high);
+    }
+    while low < high {
+        let middle = (low + high) / 2;
+        match has_byte(middle) {
+            true => low = middle + 1,
+            false => high = middle,
+        }
+    }
+    set_offset(fd, -1)?;
+    Ok(low)
+}
+
+/// Takes from `datagrams` those that the kernel has queued beyond `mark`.
+pub fn strike_out(fd: RawFd, mark: usize, datagrams: &mut Vec<Datagram>) -> Result<()> {
+    if !can_peek(fd) {
+        return Ok(());
+    }
+    let name = |source: End, payload: &[u8]| FxBuildHasher.hash_one((source, payload));
+    let (mut queued, mut room) = (
+        FxHashMap::<u64, usize>::default(),
+        vec![0; LONGEST_DATAGRAM],
+    );
+    set_offset(fd, mark as c_int)?;
+    // Each peek moves the offset on. The bound is for a sender that keeps up with us.
+    for _ in 0..2 * datagrams.len() + 1024 {
+        let Ok(Message {
+            len,
+            source: Some(source),
+            ..
+        }) = peek(fd, &mut room)
+        else {
+            break;
+        };
+        *queued
+            .entry(name(source.into(), &room[..len.min(room.len())]))
+            .or_default() += 1;
+    }
+    datagrams.retain(
+        |it| match queued.get_mut(&name(it.header.source(), &it.payload)) {
+            Some(count @ 1..) => {
+                *count -= 1;
+                false
+            }
+            _ => true,
+        },
+    );
+    set_offset(fd, -1)
+}
+
+/// Whether the kernel's first datagram is at least this old. It is taken to be if it has no stamp.
+/// An error is the socket's, and no longer pending.
+pub fn has_older(fd: RawFd, age: Duration) -> Result<bool> {
+    let now = Duration::try_from(clock_gettime(ClockId::Realtime)).unwrap_or_default();
+    match peek(fd, &mut []) {
+        Err(Errno::AGAIN) => return Ok(false),
+        outcome => outcome?,
+    };
+    // The kernel gives the present for a datagram without one.
+    let stamp = message::last_stamp(fd).ok().filter(|&stamp| stamp < now);
+    Ok(stamp.is_none_or(|stamp| now - stamp >= age))
+}
