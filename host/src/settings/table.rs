@@ -208,7 +208,7 @@ pub const ALL: &[Setting] = &[
         name: "WARMWIRE_TRUST_IO_URING",
         values: "`0` or `1`",
         help: "Offload although the library cannot see the program's io_uring requests. Those must \
-               then never name a TCP socket or an epoll set.",
+               then never name a TCP or UDP socket, or an epoll set.",
         needs_trust: true,
         parse: |all, text| word(SWITCH, text).map(|on| all.trust_io_uring = on),
         print: |all| word_for(SWITCH, &all.trust_io_uring).into(),

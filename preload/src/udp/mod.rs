@@ -1,7 +1,7 @@
 //! UDP on the lanes. `docs/udp.md` describes the design.
 //!
 //! The program's socket stays a whole kernel socket, which has every datagram that no ring takes.
-//! Locks are taken in this order: the port pool, a socket, a lane's rules, a lane, the network.
+//! Locks are taken in this order: the filling of the port pool or else a socket, a lane's rules, a lane, the network.
 
 mod address;
 mod events;

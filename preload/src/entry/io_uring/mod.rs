@@ -14,7 +14,9 @@ use std::sync::atomic::{AtomicBool, Ordering::*};
 use mapped::Parameters;
 use queue::Queue;
 
+use super::datagram::is_datagram;
 use super::{is_claimed, memory, process};
+use crate::calls::descriptors;
 use crate::descriptors::{ENTRIES, Reason};
 use crate::engine;
 use crate::sys::call::aside;
@@ -95,7 +97,7 @@ pub(super) unsafe fn before_enter(fd: c_int, to_submit: u32, flags: u32) {
 /// Looks at the requests in these slots, which the kernel has yet to see.
 unsafe fn review(queue: &Queue, mut slots: impl Iterator<Item = u32>) {
     // SAFETY: see the hooks.
-    if slots.any(|slot| unsafe { queue.request(slot).may_name(is_claimed) }) {
+    if slots.any(|slot| unsafe { queue.request(slot).may_name(stays_ours) }) {
         leave("a request on a socket or epoll set");
     }
 }
@@ -131,7 +133,15 @@ pub(super) unsafe fn before_register(fd: c_int, operation: u32, argument: usize,
 unsafe fn before_registering(files: usize, count: u32) {
     // SAFETY: see the hooks.
     let files = unsafe { memory::array(files as *const c_int, count as usize) };
-    if is_watching() && files.unwrap_or_default().iter().any(|&fd| is_claimed(fd)) {
+    if is_watching() && files.unwrap_or_default().iter().any(|&fd| stays_ours(fd)) {
         leave("a registered socket or epoll set");
     }
+}
+
+/// Whether a request on `fd` ends offload. A UDP socket goes to the kernel alone.
+fn stays_ours(fd: c_int) -> bool {
+    if is_datagram(fd) {
+        aside(|| descriptors::hand_off(fd, Reason::IoUring));
+    }
+    is_claimed(fd)
 }

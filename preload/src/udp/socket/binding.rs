@@ -222,12 +222,10 @@ impl State {
         if self.place.local.is_none() || self.udp.open_host().is_none() {
             return false;
         }
-        let is_waiting = self.obstacle.is_none_or(|it| it == Reason::NoOffload);
         if self.is_due {
-            // It was due before the process had lanes, or has been with the kernel meanwhile.
-            let needs_review = is_waiting && self.lanes.is_empty();
-            needs_review.then(|| self.review_thoroughly());
-            return needs_review;
+            let is_stale = self.is_stale;
+            is_stale.then(|| self.review());
+            return is_stale;
         }
         let (age, (received, sent)) = (now.saturating_duration_since(self.bound_at), self.totals());
         let (received, is_silent) = (

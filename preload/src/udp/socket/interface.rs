@@ -267,7 +267,11 @@ impl Socket for UdpSocket {
                 Ok(c_int::from(hears_all).to_ne_bytes()[..].into())
             }
             (IPPROTO_IP, libc::IP_MSFILTER) | (IPPROTO_IP | IPPROTO_IPV6, libc::MCAST_MSFILTER) => {
-                self.leave(Reason::Call.naming("reading a source filter"))
+                let is_altered = self.lock()?.carries_groups();
+                match is_altered {
+                    true => self.leave(Reason::Call.naming("reading a source filter")),
+                    false => Err(Stop::Kernel),
+                }
             }
             _ => Err(Stop::Kernel),
         }

@@ -68,6 +68,8 @@ pub struct State {
     /// When it got its port, and whether that is to be steered by now.
     bound_at: Instant,
     is_due: bool,
+    /// It has not been reviewed since it could use the lanes.
+    is_stale: bool,
     /// Its unicast rules, the ends that it takes datagrams for by them, and why there are no more.
     rules: Vec<Steered>,
     takes: Vec<(u8, End)>,
@@ -142,6 +144,7 @@ impl UdpSocket {
             calls_elsewhere: 0,
             bound_at: Instant::default(),
             is_due: false,
+            is_stale: true,
             rules: Vec::new(),
             takes: Vec::new(),
             obstacle: None,

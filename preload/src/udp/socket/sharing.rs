@@ -51,6 +51,7 @@ impl State {
 
     /// Makes the kernel's socket whole: it gets the unread datagrams, and all that follow.
     fn withdraw(&mut self) {
+        self.is_due |= !self.rules.is_empty();
         self.set_cooperating(false);
         // These go first, or later ones would overtake them.
         for lane in self
@@ -68,12 +69,11 @@ impl State {
         self.stop_rules(|_| true);
         let unread = self.remove_endpoints();
         self.hand_back(unread);
-        (self.twins, self.obstacle) = ([None, None], None);
+        (self.twins, self.obstacle, self.is_stale) = ([None, None], None, true);
     }
 
     pub fn leave_lane(&mut self, index: u8) {
         if self.own_lanes().any(|lane| lane.index == index) {
-            self.is_due |= !self.rules.is_empty();
             // A child that asks for it by its old home would not be answered.
             match self.holders {
                 Some(_) => self.hand_off(Reason::Fork),

@@ -115,7 +115,9 @@ impl State {
     /// Steers what may be steered, and nothing else.
     pub fn review(&mut self) {
         let (mut wanted, mut obstacle) = (Vec::new(), None);
-        match self.carrying_host() {
+        let host = self.carrying_host();
+        self.is_stale = host.is_err();
+        match host {
             Ok(host) => self.plan(host, &mut wanted, &mut obstacle),
             Err(reason) => obstacle = Some(reason),
         }
