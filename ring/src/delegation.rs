@@ -21,10 +21,18 @@ pub struct DeviceRule<R = Rule> {
     pub interface: u32,
     /// The frames that it takes.
     pub rule: R,
-    pub(crate) mac: [u8; 6],
+    pub(crate) station: Station,
     pub(crate) port: u8,
     /// The kernel's handle for the pair.
     pub(crate) pair: u32,
+}
+
+/// The link-layer destination of a ring's frames.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Station {
+    pub mac: [u8; 6],
+    /// The VLAN's id. Without one, a rule takes tagged frames as well as untagged ones.
+    pub vlan: Option<u16>,
 }
 
 impl DeviceRule {

@@ -95,6 +95,13 @@ impl Obstacle {
         Self { cure, ..self }
     }
 
+    /// Names the part of the interface that the cause is about.
+    #[cfg(feature = "verbs")]
+    pub fn concerning(self, part: &str) -> Self {
+        let cause = format!("{part}: {}", self.cause);
+        Self { cause, ..self }
+    }
+
     pub fn locate(self, backend: Backend, interface: &Interface) -> OpenError {
         OpenError {
             backend,

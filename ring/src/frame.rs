@@ -2,6 +2,7 @@
 
 /// The length of an untagged Ethernet header, which is all that precedes a ring's IP packets.
 pub const ETHERNET_HEADER: usize = 14;
+pub const SOURCE_MAC: std::ops::Range<usize> = 6..12;
 pub const ETHER_TYPE_OFFSET: usize = 12;
 pub const IPV4: u16 = 0x0800;
 pub const IPV6: u16 = 0x86dd;

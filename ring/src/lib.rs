@@ -27,6 +27,7 @@ mod stamps;
 mod steering;
 mod syscall;
 mod sysfs;
+mod underlay;
 #[cfg(feature = "verbs")]
 mod verbs;
 mod xdp;
@@ -42,4 +43,5 @@ pub use packet::{Diversion, PACKET_BUFFER_BYTES};
 pub use ring::{Capabilities, Counters, Outgoing, Received, Ring, RingDescriptors};
 pub use rule::{DatagramRule, PortRange, PortSlice, Rule, Steering};
 pub use stamps::{Departure, HardwareStamps, Stamps};
+pub use underlay::{BondMode, Layer, LayerKind, Port, Stacking, Underlay, Vlan};
 pub use xdp::XdpSurvey;

@@ -2,7 +2,7 @@
 
 use std::os::fd::RawFd;
 
-use crate::{Backend, Departure, HardwareStamps, RingFailure, Stamps, frame};
+use crate::{Backend, Departure, HardwareStamps, RingFailure, Stamps, Underlay, frame};
 
 /// One receive and transmit queue pair.
 ///
@@ -10,6 +10,8 @@ use crate::{Backend, Departure, HardwareStamps, RingFailure, Stamps, frame};
 /// the interface's outgoing ones. `receive`, `reserve`, `commit` and `flush` do not allocate, and make
 /// no system call but the doorbell, unless they meet a device error and recover from it.
 /// Like a wire, a ring may lose a frame; [`Counters`] says why.
+///
+/// On a VLAN, the ring itself adds and removes the tag.
 ///
 /// To sleep: [`arm`](Ring::arm), [`receive`](Ring::receive) once more, wait for one of
 /// [`descriptors`](Ring::descriptors), then [`acknowledge`](Ring::acknowledge).
@@ -106,6 +108,18 @@ pub trait Ring: Send {
     /// Handles device events, recovers from errors and collects drop counts. Call it when `faults`
     /// fires, and now and then.
     fn maintain(&mut self) -> Result<(), RingFailure>;
+
+    /// The interface has a new MAC address. The ring takes frames for that from now on, and writes it
+    /// over the source of each one that it sends. False if it cannot, and must be replaced.
+    fn set_mac(&mut self, _mac: [u8; 6]) -> bool {
+        false
+    }
+
+    /// The devices below the interface may have changed, as in a bond's failover. False if the ring
+    /// cannot follow them, and must be replaced.
+    fn follow_ports(&mut self, _underlay: &Underlay) -> bool {
+        true
+    }
 
     /// Totals since the ring was opened.
     fn counters(&self) -> Counters;

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use warmwire_host::network::{Link, Unsuitable};
+use warmwire_host::network::{Link, Network, Unsuitable};
 use warmwire_host::settings::Settings;
-use warmwire_ring::{Backend, OpenError, RingConfig};
+use warmwire_ring::{Backend, OpenError, RingConfig, Underlay};
 
 use super::finding::Level::{self, Fine, Note, Problem, Warning};
 use super::finding::{Finding, Section, shell_word};
@@ -17,7 +17,7 @@ pub fn is_worth_showing(link: &Link, settings: &Settings) -> bool {
     }
 }
 
-pub fn examine(link: &Link, settings: &Settings) -> Section {
+pub fn examine(link: &Link, network: &Network, settings: &Settings) -> Section {
     let name = &link.interface.name;
     let mut section = Section {
         interface: Some(name.clone()),
@@ -45,11 +45,33 @@ pub fn examine(link: &Link, settings: &Settings) -> Section {
             &error,
         )),
     }
-    section.findings.extend(driver::examine(name));
+    match network.underlay(link.interface.index) {
+        Some(underlay) if !underlay.layers.is_empty() => {
+            section.findings.extend(examine_ports(&underlay))
+        }
+        _ => section.findings.extend(examine_hardware(name)),
+    }
     section
-        .findings
-        .extend(card::examine(&Path::new("/sys/class/net").join(name)));
-    section
+}
+
+fn examine_hardware(name: &str) -> Vec<Finding> {
+    let mut findings = driver::examine(name);
+    findings.extend(card::examine(&Path::new("/sys/class/net").join(name)));
+    findings
+}
+
+/// The drivers and cards that matter to a VLAN or a bond are those of its ports.
+fn examine_ports(underlay: &Underlay) -> Vec<Finding> {
+    let are_all_up = underlay.ports.iter().all(|port| port.is_up);
+    let level = if are_all_up { Fine } else { Warning };
+    let mut findings = vec![Finding::new(level, "ports", underlay.to_string())];
+    for name in underlay.ports.iter().map(|port| &port.interface.name) {
+        findings.extend(examine_hardware(name).into_iter().map(|mut finding| {
+            finding.text = format!("{}: {}", name.escape_debug(), finding.text);
+            finding
+        }));
+    }
+    findings
 }
 
 type Examined = Result<(Backend, Vec<Finding>), OpenError>;

@@ -74,7 +74,7 @@ fn examine(reading: &Reading, network: &Network) -> Vec<Section> {
         .links()
         .filter(|link| interface::is_worth_showing(link, settings));
     let interfaces: Vec<_> = links
-        .map(|link| interface::examine(link, settings))
+        .map(|link| interface::examine(link, network, settings))
         .collect();
     let backends: Vec<_> = interfaces
         .iter()

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use warmwire_ring::Interface;
+use warmwire_ring::{Interface, LayerKind, Stacking};
 
 use super::address::Address;
 use super::netlink::{Message, Value};
@@ -38,11 +38,11 @@ pub enum Unsuitable {
     /// InfiniBand, PPP and the like.
     #[error("it is not Ethernet")]
     NotEthernet,
-    /// An 802.1Q interface.
-    #[error("it is a VLAN, and rings carry only untagged frames")]
+    /// A VLAN that leaves the tags in its frames.
+    #[error("it is a VLAN with reorder_hdr off, which leaves the tags in its frames")]
     Vlan,
-    /// A bond or team.
-    #[error("it is a bond, and rings do not follow its choice of member")]
+    /// A team. The bonding driver's bonds are suitable.
+    #[error("it is a team; only the bonding driver's bonds are offloaded")]
     Bond,
     /// A port of a bridge.
     #[error("it is a port of a bridge; offload the bridge instead")]
@@ -70,6 +70,7 @@ pub struct Device {
     pub ipv6: Ipv6Settings,
     /// Its frames pass other devices too.
     pub is_stacked: bool,
+    pub stacking: Stacking,
     /// `IFF_*`. Routes follow the carrier only when `IFF_RUNNING` does, which is after `up`.
     flags: u32,
 }
@@ -90,23 +91,16 @@ impl Device {
             return None;
         }
         let header = Value(header);
-        let (hardware, index, flags) = (header.u16_at(2)?, header.u32_at(4)?, header.u32_at(8)?);
-        let mac = attributes
-            .get(libc::IFLA_ADDRESS)
-            .and_then(|mac| mac.0.try_into().ok());
-        let interface = Interface {
-            index,
-            name: attributes.get(libc::IFLA_IFNAME)?.text(),
-            mac: mac.unwrap_or_default(),
-            mtu: attributes.get(libc::IFLA_MTU)?.u32()?,
-        };
+        let (hardware, flags) = (header.u16_at(2)?, header.u32_at(8)?);
+        let stacking = Stacking::parse(message)?;
+        let interface = stacking.port.interface.clone();
         let has = |flag: i32| flags & flag as u32 != 0;
         let ipv6 = Ipv6Settings::parse(attributes, interface.mtu);
         let link = Link {
             interface,
             up: has(libc::IFF_UP) && has(libc::IFF_LOWER_UP) && !has(libc::IFF_DORMANT),
             addresses: Vec::new(),
-            unsuitable: objection(hardware, attributes)
+            unsuitable: objection(hardware, attributes, stacking.kind)
                 .or(has(libc::IFF_NOARP).then_some(Unsuitable::NoArp)),
         };
         let info = attributes.get(libc::IFLA_LINKINFO).unwrap_or_default();
@@ -116,6 +110,7 @@ impl Device {
             link,
             addresses: Vec::new(),
             ipv6,
+            stacking,
             flags,
         })
     }
@@ -129,7 +124,12 @@ impl Device {
 
     /// Compares all but the addresses.
     pub fn is_like(&self, other: &Device) -> bool {
-        self.link.is_like(&other.link) && self.ipv6 == other.ipv6 && self.flags == other.flags
+        self.has_like_link(other) && self.ipv6 == other.ipv6 && self.flags == other.flags
+    }
+
+    /// Compares what a ring depends on, which includes a member's state in its bond.
+    pub fn has_like_link(&self, other: &Device) -> bool {
+        self.link.is_like(&other.link) && self.stacking == other.stacking
     }
 }
 
@@ -143,7 +143,7 @@ impl Link {
     }
 
     /// Compares all but the addresses.
-    pub(super) fn is_like(&self, other: &Link) -> bool {
+    fn is_like(&self, other: &Link) -> bool {
         (&self.interface, self.up, &self.unsuitable)
             == (&other.interface, other.up, &other.unsuitable)
     }
@@ -163,7 +163,7 @@ impl Ipv6Settings {
     }
 }
 
-fn objection(hardware: u16, attributes: Value<'_>) -> Option<Unsuitable> {
+fn objection(hardware: u16, attributes: Value<'_>, layer: Option<LayerKind>) -> Option<Unsuitable> {
     let info = attributes.get(libc::IFLA_LINKINFO).unwrap_or_default();
     let kind = info.get(libc::IFLA_INFO_KIND).unwrap_or_default().text();
     let has_master = attributes.get(libc::IFLA_MASTER).is_some();
@@ -174,15 +174,22 @@ fn objection(hardware: u16, attributes: Value<'_>) -> Option<Unsuitable> {
             Some(b"vrf") => Unsuitable::VrfMember,
             _ => Unsuitable::Member,
         },
-        "vlan" => Unsuitable::Vlan,
-        "bond" | "team" => Unsuitable::Bond,
+        "team" => Unsuitable::Bond,
         "tun" | "vxlan" | "geneve" | "gre" | "gretap" | "ip6gre" | "ip6gretap" | "erspan"
         | "ip6erspan" | "ipip" | "sit" | "ip6tnl" | "vti" | "vti6" | "xfrm" | "wireguard"
         | "macsec" => Unsuitable::Tunnel(kind),
         _ if hardware != libc::ARPHRD_ETHER => Unsuitable::NotEthernet,
         // Hardware has no kind.
         "" | "veth" | "bridge" | "macvlan" => return None,
-        _ => Unsuitable::Kind(kind),
+        _ => match layer {
+            Some(LayerKind::Vlan(vlan)) if vlan.shows_tags => Unsuitable::Vlan,
+            // Its packets pass the routes and firewall of its parent, and have no link header.
+            Some(LayerKind::Ipvlan { is_routed: true }) => {
+                Unsuitable::Kind("ipvlan in l3 or l3s mode".into())
+            }
+            Some(_) => return None,
+            None => Unsuitable::Kind(kind),
+        },
     })
 }
 
@@ -223,12 +230,10 @@ mod tests {
     }
 
     #[test]
-    fn vlans_bonds_and_their_like_stay_on_the_kernel() {
+    fn teams_members_and_tunnels_stay_on_the_kernel() {
         use libc::{ARPHRD_ETHER, ARPHRD_INFINIBAND, ARPHRD_NONE};
         assert_eq!(objection_to(ARPHRD_ETHER, None, None), None);
         for (hardware, kind, master, wanted) in [
-            (ARPHRD_ETHER, Some("vlan"), None, Unsuitable::Vlan),
-            (ARPHRD_ETHER, Some("bond"), None, Unsuitable::Bond),
             (ARPHRD_ETHER, Some("team"), None, Unsuitable::Bond),
             (ARPHRD_ETHER, None, Some("bond"), Unsuitable::Member),
             (
@@ -239,9 +244,9 @@ mod tests {
             ),
             (
                 ARPHRD_ETHER,
-                Some("ipvlan"),
+                Some("netkit"),
                 None,
-                Unsuitable::Kind("ipvlan".into()),
+                Unsuitable::Kind("netkit".into()),
             ),
             (
                 ARPHRD_NONE,

@@ -19,6 +19,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use warmwire_ring::descriptor::Descriptor;
 pub(crate) use warmwire_ring::netlink;
+use warmwire_ring::{Backend, LayerKind, Underlay};
 
 use crate::keeper::Session;
 pub use firewall::conntrack::Tracked;
@@ -184,6 +185,29 @@ impl Network {
         self.routing.devices.get(&index).map(|device| &device.link)
     }
 
+    /// The VLANs, bond and ports below an interface. They change with [`Changes::links`].
+    pub fn underlay(&self, index: u32) -> Option<Underlay> {
+        Underlay::among(index, self.routing.devices.values().map(|it| &it.stacking))
+    }
+
+    /// Whether a ring on `interface`, given rules for the addresses of `other`, could take frames
+    /// that the kernel would deliver on `other`. It must then have no such rules.
+    ///
+    /// An ipvlan's frames pass its parent as the parent's own do. So do a VLAN's, to a backend that
+    /// cannot insist on untagged frames.
+    pub fn would_intercept(&self, interface: u32, backend: Backend, other: u32) -> bool {
+        let devices = &self.routing.devices;
+        let (Some(own), Some(other)) = (devices.get(&interface), devices.get(&other)) else {
+            return false;
+        };
+        own.link.interface.mac == other.link.interface.mac
+            && match (own.stacking.kind, other.stacking.kind) {
+                (_, Some(LayerKind::Ipvlan { .. })) => true,
+                (Some(LayerKind::Vlan(_)), _) => false,
+                _ => backend != Backend::Packet && other.is_stacked,
+            }
+    }
+
     /// The route that a kernel TCP socket would take. No allocation and no system call, unless the
     /// copy cannot be sure; then the kernel is asked, and its answer kept until something changes.
     pub fn route(&mut self, query: &RouteQuery) -> Result<Route, NoRoute> {
@@ -305,9 +329,8 @@ impl Network {
         self.routing_outdated = false;
         let before = || old.values().map(|device| &device.link);
         changes.links = old.len() != self.routing.devices.len()
-            || before()
-                .zip(self.links())
-                .any(|(old, new)| !old.is_like(new));
+            || (old.values().zip(self.routing.devices.values()))
+                .any(|(old, new)| !old.has_like_link(new));
         changes.addresses = !addresses_of(before()).eq(addresses_of(self.links()));
     }
 }

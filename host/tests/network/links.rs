@@ -1,5 +1,5 @@
-//! Which interfaces a ring may serve. VLANs, bonds and VRFs are tested beside the parser, on
-//! constructed messages, since not every kernel can make them.
+//! Which interfaces a ring may serve. Not every kernel can make VLANs and bonds, which are tested in
+//! a guest, or VRFs, which are tested beside the parser.
 
 use warmwire_host::network::{Network, Unsuitable};
 

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use warmwire_ring::RingFailure;
+use warmwire_ring::{Backend, RingFailure};
 
 use super::Engine;
 use crate::descriptors::Reason;
@@ -37,12 +37,16 @@ impl Engine {
         self.refused.lock().retain(is_unchanged);
         for lane in self.lanes() {
             let index = lane.interface.index;
-            match links.iter().find(|link| link.interface.index == index) {
-                None => self.abandon(lane, &RingFailure::InterfaceGone),
-                Some(link) if link.interface.mac != lane.interface.mac => {
-                    self.remove_lane(lane, Reason::Rerouted)
-                }
-                Some(link) => (link.unsuitable.iter()).for_each(|why| self.abandon(lane, why)),
+            let underlay = self.host.network.lock().underlay(index);
+            let link = links.iter().find(|link| link.interface.index == index);
+            let Some((link, underlay)) = link.zip(underlay) else {
+                self.abandon(lane, &RingFailure::InterfaceGone);
+                continue;
+            };
+            if let Some(why) = &link.unsuitable {
+                self.abandon(lane, why);
+            } else if !lane.follow_link(link.interface.mac, &underlay) {
+                self.remove_lane(lane, Reason::Rerouted);
             }
         }
     }
@@ -50,16 +54,22 @@ impl Engine {
     pub(super) fn on_ring_failure(&'static self, lane: &Lane, failure: &RingFailure) {
         self.abandon(lane, failure);
         self.host.refresh_network();
-        let has_come_back = match self.host.network.lock().link(lane.interface.index) {
+        let (network, index) = (self.host.network.lock(), lane.interface.index);
+        let link = network.link(index).cloned();
+        let is_bonded = (network.underlay(index)).is_some_and(|it| it.bond().is_some());
+        drop(network);
+        let deserves_new_ring = match link {
             // It has left the namespace and come back.
             Some(_) if *failure == RingFailure::InterfaceGone => true,
+            // A bond outlives a member's device. A card also renews its devices to aggregate its ports.
+            Some(_) if is_bonded && lane.capabilities.backend == Backend::Verbs => true,
             Some(link) => {
-                self.refused.lock().push(link.interface.clone());
+                self.refused.lock().push(link.interface);
                 false
             }
             None => false,
         };
-        self.follow_network(has_come_back);
+        self.follow_network(deserves_new_ring);
     }
 
     pub(super) fn on_keeper_death(&self) {

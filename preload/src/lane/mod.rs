@@ -31,7 +31,9 @@ pub use service_events::{ServiceEvents, Topic};
 pub use stamping::{Ticket, wall_clock};
 pub use tap::Tap;
 use traffic::State;
-use warmwire_ring::{Capabilities, HardwareStamps, Interface, Opened, RingFailure, Steering};
+use warmwire_ring::{
+    Capabilities, HardwareStamps, Interface, Opened, RingFailure, Steering, Underlay,
+};
 
 use crate::readiness::WaitCounts;
 use crate::sys::biased::Biased;
@@ -41,6 +43,7 @@ use crate::sys::{kernel, thread};
 pub struct Lane {
     /// Its index among the process's sources.
     pub index: u8,
+    /// As it was when the ring opened. Protocols go on writing this MAC address if it changes.
     pub interface: Interface,
     pub capabilities: Capabilities,
     hardware_stamps: HardwareStamps,
@@ -57,6 +60,8 @@ pub struct Lane {
     /// A protocol has work that is too slow for the program's threads.
     has_work: AtomicBool,
     is_closed: AtomicBool,
+    /// The MAC address that the ring uses now.
+    mac: Mutex<[u8; 6]>,
     steering: Mutex<Box<dyn Steering>>,
     state: Biased<State>,
 }
@@ -76,6 +81,7 @@ impl Lane {
             delegates_rules,
             is_diverted: opened.steering.diverts(),
             index,
+            mac: Mutex::new(interface.mac),
             interface,
             capabilities: opened.ring.capabilities(),
             hardware_stamps: opened.ring.hardware_stamps(),
@@ -124,6 +130,22 @@ impl Lane {
     /// Handles the ring's device events, and recovers from its errors.
     pub fn maintain(&self) -> Result<(), RingFailure> {
         self.ring().lock_for_service().port().ring.maintain()
+    }
+
+    /// Has the ring follow its interface through a failover or to a new MAC address. False if it
+    /// cannot, and must be replaced.
+    pub fn follow_link(&self, mac: [u8; 6], underlay: &Underlay) -> bool {
+        let has_new_mac = std::mem::replace(&mut *self.mac.lock(), mac) != mac;
+        let mut guard = self.ring().lock_for_service();
+        // A bond's member that goes on standby is read no more.
+        guard.drain();
+        let ring = &mut guard.port().ring;
+        let has_followed = ring.follow_ports(underlay) && (!has_new_mac || ring.set_mac(mac));
+        if has_followed && has_new_mac {
+            drop(guard);
+            tracing::info!("following {} to its new MAC address", self.interface.name);
+        }
+        has_followed
     }
 
     /// Gives a closed lane's ring back to the kernel. Whatever is still on the lane receives no more.

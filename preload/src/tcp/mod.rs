@@ -113,7 +113,7 @@ impl Tcp {
         }
         let lane = self.thread_lane(&lanes);
         rule_file::check_client(host, peer, route.source)?;
-        lane::check_source(&host.network.lock(), &route)?;
+        lane::check_source(&host.network.lock(), lane, &route)?;
         Ok((lane, route))
     }
 

@@ -217,6 +217,12 @@ impl Ring for PacketRing {
         }
     }
 
+    fn set_mac(&mut self, mac: [u8; 6]) -> bool {
+        // The rules name no MAC address: the kernel says which frames are for the interface.
+        self.transmitter.new_mac = Some(mac);
+        true
+    }
+
     fn counters(&self) -> Counters {
         self.counters
     }

@@ -7,7 +7,7 @@ use super::receive::LONG_FRAME;
 use super::socket::Socket;
 use crate::frame::{self, ETHERNET_HEADER, IPV6_HEADER, UDP_HEADER};
 use crate::ioctl::{self, Question};
-use crate::{Counters, Received};
+use crate::{Counters, Received, Underlay};
 
 const IPV4_HEADER: usize = 20;
 
@@ -89,10 +89,17 @@ pub fn are_dropped_by_kernel(socket: &Socket, interface: u32) -> bool {
         .split(|c: char| !c.is_ascii_digit())
         .map(str::parse::<u32>);
     let is_old = matches!((numbers.next(), numbers.next()), (Some(Ok(major)), Some(Ok(minor))) if (major, minor) < (6, 2));
-    is_old
-        && ioctl::name_of(socket.descriptor(), interface)
+    let is_virtual = |index| {
+        ioctl::name_of(socket.descriptor(), index)
             .and_then(|name| ioctl::ethtool(socket.descriptor(), &name, Question::DriverInfo))
             .is_ok_and(|answer| answer.names_virtual_driver())
+    };
+    // A VLAN or a bond passes on what its ports get. Those of another namespace may be of any kind.
+    let may_have_virtual_port = |underlay: Underlay| {
+        underlay.ports.is_empty()
+            || (underlay.ports.iter()).any(|it| is_virtual(it.interface.index))
+    };
+    is_old && (is_virtual(interface) || Underlay::read(interface).is_ok_and(may_have_virtual_port))
 }
 
 fn udp_offset(frame: &[u8]) -> Option<usize> {

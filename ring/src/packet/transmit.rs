@@ -32,6 +32,8 @@ pub struct Transmitter {
     parts: Vec<libc::iovec>,
     /// Where frames go, if the socket is bound elsewhere. Each message points at it.
     _address: Option<Box<libc::sockaddr_ll>>,
+    /// The interface's MAC address, if it has changed since the ring opened.
+    pub new_mac: Option<[u8; 6]>,
     committed: usize,
     sent: usize,
 }
@@ -70,6 +72,7 @@ impl Transmitter {
             messages,
             parts,
             _address: address,
+            new_mac: None,
             committed: 0,
             sent: 0,
         })
@@ -100,6 +103,9 @@ impl Transmitter {
                 .bytes_mut(self.used, virtio::HEADER + layout.len)
         };
         let (header, frame) = message.split_at_mut(virtio::HEADER);
+        if let Some(mac) = &self.new_mac {
+            frame[frame::SOURCE_MAC].copy_from_slice(mac);
+        }
         header.copy_from_slice(&virtio::header(frame, layout, checksum_offset));
         self.parts[self.committed] = libc::iovec {
             iov_base: message.as_mut_ptr().cast(),

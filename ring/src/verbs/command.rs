@@ -32,12 +32,12 @@ where
     struct Request(CreateFlowCommand, [u8; Specs::LONGEST]);
 
     let pattern = Pattern::try_from(&rule.rule).or(Err(Errno::INVAL))?;
-    let specs = Specs::new(rule.mac, &pattern);
+    let specs = Specs::new(rule.station, &pattern);
     let (num_of_specs, specs) = (specs.count(), specs.for_the_kernel());
     let command = CreateFlowCommand {
         qp_handle: rule.pair,
         size: specs.len() as u16,
-        priority: super::flow::priority(&pattern),
+        priority: super::flow::priority(rule.station, &pattern),
         flags: super::flow::flags(&pattern),
         num_of_specs,
         port: rule.port,

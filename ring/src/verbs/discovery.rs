@@ -9,20 +9,16 @@ use super::device::Device;
 use super::handle::{check, last_errno};
 use super::library::Library;
 use crate::error::{ANOTHER_BACKEND, Context, Obstacle};
-use crate::{Interface, sysfs};
+use crate::{Interface, Port, sysfs};
+
+/// How [`find_aggregate`] says that the members keep their own devices.
+pub const NO_AGGREGATE: Errno = Errno::MEDIUMTYPE;
 
 /// Asks sysfs, which costs nothing, and then each device, which needs no sysfs.
 pub fn find(library: Library, interface: &Interface) -> Result<(Device, u8), Obstacle> {
-    // SAFETY: takes no argument. Where the kernel copies pinned pages at a fork, it does nothing.
-    check(unsafe { (library.fork_init)() })
-        .context("cannot make verbs safe for fork")
-        .map_err(|obstacle| obstacle.cured_by("set RDMAV_FORK_SAFE=1"))?;
-    let list = List::new(library)
-        .context("cannot list RDMA devices")
-        .map_err(|obstacle| obstacle.cure_for(Errno::NOSYS, "load the ib_uverbs module"))?;
+    let list = List::for_use(library)?;
     if let Some(directory) = sysfs::Directory::of(interface)
-        && let Some(index) = (0..list.len)
-            .find(|&index| directory.has(&format!("device/infiniband/{}", list.name(index))))
+        && let Some(index) = (0..list.len).find(|&index| list.belongs_to(index, &directory))
     {
         let device = list.open(index)?;
         let numbered = directory.number("dev_port").unwrap_or(0).saturating_add(1);
@@ -46,6 +42,32 @@ pub fn find(library: Library, interface: &Interface) -> Result<(Device, u8), Obs
         }
     }
     Err(obstacle)
+}
+
+/// The one device of a card that has aggregated its ports for `bond` (hardware LAG).
+///
+/// Only its name tells it from others. The active member of a bond across cards also has the bond in
+/// its GIDs, but its device would not follow a failover.
+pub fn find_aggregate(
+    library: Library,
+    bond: &Interface,
+    members: &[Port],
+) -> Result<(Device, u8), Obstacle> {
+    let list = List::for_use(library)?;
+    for index in (0..list.len).filter(|&index| list.name(index).contains("bond")) {
+        // It sits on the card's first function.
+        let mut directories = (members.iter()).flat_map(|it| sysfs::Directory::of(&it.interface));
+        let is_of_member = directories.any(|directory| list.belongs_to(index, &directory));
+        let device = match list.open(index) {
+            Err(_) if !is_of_member => continue,
+            outcome => outcome?,
+        };
+        let port = port_by_gid(&device, bond).ok().flatten();
+        if let Some(port) = port.or(is_of_member.then_some(1)) {
+            return require_ethernet(device, port);
+        }
+    }
+    Err(NO_AGGREGATE).context("no card aggregates the bond's members")
 }
 
 fn port_by_gid(device: &Device, interface: &Interface) -> Result<Option<u8>, Obstacle> {
@@ -85,6 +107,16 @@ struct List {
 }
 
 impl List {
+    fn for_use(library: Library) -> Result<Self, Obstacle> {
+        // SAFETY: takes no argument. Where the kernel copies pinned pages at a fork, it does nothing.
+        check(unsafe { (library.fork_init)() })
+            .context("cannot make verbs safe for fork")
+            .map_err(|obstacle| obstacle.cured_by("set RDMAV_FORK_SAFE=1"))?;
+        Self::new(library)
+            .context("cannot list RDMA devices")
+            .map_err(|obstacle| obstacle.cure_for(Errno::NOSYS, "load the ib_uverbs module"))
+    }
+
     fn new(library: Library) -> Result<Self, Errno> {
         let mut len = 0;
         // SAFETY: it writes one integer.
@@ -108,6 +140,10 @@ impl List {
         // SAFETY: a listed device has a name.
         let name = unsafe { CStr::from_ptr((self.library.get_device_name)(self.get(index))) };
         name.to_string_lossy().into_owned()
+    }
+
+    fn belongs_to(&self, index: usize, interface: &sysfs::Directory) -> bool {
+        interface.has(&format!("device/infiniband/{}", self.name(index)))
     }
 
     fn open(&self, index: usize) -> Result<Device, Obstacle> {

@@ -7,6 +7,8 @@ use rustix::io::Result;
 use super::abi::{self, EthFilter, FlowAttr, FlowSpec, Ipv4Filter, Ipv6Filter, PortFilter};
 use super::handle::Handle;
 use super::queues::Queues;
+use super::vlan::Tag;
+use crate::delegation::Station;
 use crate::steering::{Pattern, Transport};
 use crate::{PortSlice, frame};
 
@@ -27,12 +29,12 @@ impl Specs {
     /// The most bytes that [`for_the_kernel`](Self::for_the_kernel) gives.
     pub const LONGEST: usize = 144;
 
-    /// For the frames to `mac` that match `pattern`. A group has its own MAC address.
-    pub fn new(mac: [u8; 6], pattern: &Pattern) -> Self {
+    /// For the frames to `station` that match `pattern`. A group has its own MAC address.
+    pub fn new(station: Station, pattern: &Pattern) -> Self {
         let mac = if pattern.is_group() {
             group_mac(pattern.local)
         } else {
-            mac
+            station.mac
         };
         let source_mask = if pattern.remote.is_some() { 0xff } else { 0 };
         let (ether_type, ip) = match pattern.local {
@@ -67,8 +69,9 @@ impl Specs {
                 )
             }
         };
-        let ethernet = |dst_mac, ether_type: u16| EthFilter {
+        let ethernet = |dst_mac, ether_type: u16, vlan: Option<u16>| EthFilter {
             dst_mac,
+            vlan_tag: vlan.unwrap_or(0).to_be_bytes(),
             ether_type: ether_type.to_be_bytes(),
             ..EthFilter::default()
         };
@@ -80,8 +83,8 @@ impl Specs {
         Self {
             ethernet: spec(
                 abi::FLOW_SPEC_ETH,
-                ethernet(mac, ether_type),
-                ethernet([0xff; 6], u16::MAX),
+                ethernet(mac, ether_type, station.vlan),
+                ethernet([0xff; 6], u16::MAX, station.vlan.and(Some(Tag::ID_BITS))),
             ),
             ip,
             ports: (!pattern.is_group()).then(|| {
@@ -129,18 +132,18 @@ impl Specs {
     }
 }
 
-/// Steers the frames for `mac` that match `pattern` to the pair.
+/// Steers the frames for `station` that match `pattern` to the pair.
 ///
 /// # Safety
 /// The result must be dropped before `queues`.
 pub unsafe fn attach(
     queues: &Queues,
-    mac: [u8; 6],
+    station: Station,
     pattern: &Pattern,
 ) -> Result<Handle<abi::Flow>> {
-    let specs = Specs::new(mac, pattern);
+    let specs = Specs::new(station, pattern);
     let attributes = FlowAttr {
-        priority: priority(pattern),
+        priority: priority(station, pattern),
         num_of_specs: specs.count(),
         port: queues.domain.port,
         flags: flags(pattern),
@@ -203,12 +206,15 @@ fn group_mac(group: IpAddr) -> [u8; 6] {
 }
 
 /// Lower wins, also between processes: a connection, then a share of a listener, then a port.
-pub fn priority(pattern: &Pattern) -> u16 {
-    match (pattern.remote, pattern.remote_port) {
+///
+/// A VLAN's rules all come before its parent's, which match tagged frames too.
+pub fn priority(station: Station, pattern: &Pattern) -> u16 {
+    let rank = match (pattern.remote, pattern.remote_port) {
         (Some(_), _) => 0,
         (None, PortSlice::ALL) => 2,
         (None, _) => 1,
-    }
+    };
+    rank + if station.vlan.is_some() { 0 } else { 3 }
 }
 
 /// A pattern of each priority for the address 0.0.0.0, to which no segment is ever sent.

@@ -13,6 +13,7 @@ use rustix::io::Result;
 
 use super::abi::{self, Zeroed};
 use super::handle::{Handle, check};
+use super::vlan::Tag;
 use crate::frame;
 
 /// With this many pointers, an ordinary send takes two blocks on every card.
@@ -68,17 +69,18 @@ pub fn split_headers(
 ) {
     const FIN_AND_PSH: u8 = 0x09;
     const CWR: u8 = 0x80;
-    const IP: usize = frame::ETHERNET_HEADER;
     fn field<const N: usize>(bytes: &mut [u8], at: usize) -> &mut [u8; N] {
         bytes[at..].first_chunk_mut().expect("inside the headers")
     }
     rest.copy_from_slice(headers);
-    let (length_at, counted_from) = match frame::is_ipv6(headers) {
-        true => (IP + 4, IP + frame::IPV6_HEADER),
+    let tag = Tag::len_in(headers);
+    let ip = frame::ETHERNET_HEADER + tag;
+    let (length_at, counted_from) = match frame::is_ipv6(&headers[tag..]) {
+        true => (ip + 4, ip + frame::IPV6_HEADER),
         false => {
-            let identification = field(rest, IP + 4);
+            let identification = field(rest, ip + 4);
             *identification = (u16::from_be_bytes(*identification).wrapping_add(1)).to_be_bytes();
-            (IP + 2, IP)
+            (ip + 2, ip)
         }
     };
     let counted = (headers.len() - counted_from) as u16;

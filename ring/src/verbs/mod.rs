@@ -3,6 +3,7 @@
 //! The kernel takes no part in the data path, and never sees a steered frame.
 
 mod abi;
+mod bond;
 mod clock;
 mod command;
 mod departures;
@@ -21,6 +22,8 @@ mod receive;
 mod rules;
 mod shield;
 mod transmit;
+mod vlan;
+mod wiring;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -31,7 +34,7 @@ use crate::error::{ANOTHER_BACKEND, Context, LOCKED_MEMORY, Obstacle};
 use crate::steering::Counted;
 use crate::{
     Backend, Capabilities, Counters, Departure, HardwareStamps, Interface, Opened, Outgoing,
-    Received, Ring, RingDescriptors, RingFailure, RingSize, Stamps,
+    Received, Ring, RingDescriptors, RingFailure, RingSize, Stamps, Underlay,
 };
 pub use command::create_flow;
 use device::{Damage, Device};
@@ -44,6 +47,7 @@ use receive::Receiver;
 use rules::Rules;
 use shield::Shield;
 use transmit::Transmitter;
+use wiring::Wiring;
 
 const DEVICE_FILES: &str = "/dev/infiniband/";
 
@@ -53,30 +57,55 @@ pub fn open(
     library: Option<&Path>,
 ) -> Result<Opened, Obstacle> {
     let library = Library::load(library)?;
-    let Some(function) = netvsc::virtual_function(interface) else {
-        return open_ring(library, interface, interface, size);
+    let underlay = Underlay::read(interface.index).context("cannot query the interface")?;
+    let wiring = Wiring::of(&underlay)?;
+    let open_on = |port: &Interface| {
+        let find = || discovery::find(library, port);
+        open_ring(find, interface, &wiring, size)
     };
-    let direct = open_ring(library, interface, &function, size)?;
-    let synthetic = crate::packet::open(interface, RingSize::Small, None, None)?;
-    Ok(netvsc::join(direct, synthetic))
+    if underlay.layers.is_empty() {
+        let Some(function) = netvsc::virtual_function(interface) else {
+            return open_on(interface);
+        };
+        let direct = open_on(&function)?;
+        let synthetic = crate::packet::open(interface, RingSize::Small, None, None)?;
+        return Ok(netvsc::join(direct, synthetic));
+    }
+    if let Some((bond, _)) = underlay.bond() {
+        let find = || discovery::find_aggregate(library, bond, &underlay.ports);
+        match open_ring(find, interface, &wiring, size) {
+            Err(obstacle) if obstacle.is(discovery::NO_AGGREGATE) => {}
+            outcome => return outcome,
+        }
+    }
+    let rings = underlay.ports.iter().map(|port| {
+        let name = port.interface.name.escape_debug();
+        open_on(&port.interface).map_err(|it| it.concerning(&format!("its port {name}")))
+    });
+    let mut rings = rings.collect::<Result<Vec<_>, _>>()?;
+    match rings.len() {
+        1 => Ok(rings.remove(0)),
+        _ => bond::join(rings, &underlay),
+    }
 }
 
-/// A ring for `interface`, on the device of `physical`.
+/// A ring for `interface`, on the device and port that `find` opens.
 fn open_ring(
-    library: Library,
+    find: impl FnOnce() -> Result<(Device, u8), Obstacle>,
     interface: &Interface,
-    physical: &Interface,
+    wiring: &Wiring,
     size: RingSize,
 ) -> Result<Opened, Obstacle> {
     let queues = fork::withholding_mappings(DEVICE_FILES, || {
-        let (device, port) = discovery::find(library, physical)?;
+        let (device, port) = find()?;
         largest_queues(&Arc::new(device), port, interface, size)
     })?;
     let queues = Arc::new(queues);
-    let rules = Rules::new(Arc::clone(&queues), interface);
+    let rules = Rules::new(Arc::clone(&queues), interface, wiring.tag);
     let mut ring = VerbsRing {
-        receiver: Receiver::new(&queues.domain, interface.mac),
-        transmitter: Transmitter::new(&queues),
+        receiver: Receiver::new(&queues.domain, interface.mac, wiring.tag.is_some()),
+        transmitter: Transmitter::new(&queues, wiring.tag),
+        wiring: wiring.clone(),
         owner: queues.domain.device.owner.clone(),
         rules: rules.clone(),
         queues,
@@ -117,6 +146,7 @@ struct VerbsRing {
     transmitter: Transmitter,
     queues: Arc<Queues>,
     rules: Rules,
+    wiring: Wiring,
     owner: Owner,
     failure: Option<RingFailure>,
     /// It has failed, or owes the time of a departure. One test keeps both out of `receive`.
@@ -366,6 +396,18 @@ impl Ring for VerbsRing {
         }
         self.make_room();
         self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    fn set_mac(&mut self, mac: [u8; 6]) -> bool {
+        let _shield = Shield::raise();
+        self.receiver.mac = mac;
+        self.transmitter.set_mac(mac);
+        self.is_usable() && self.rules.set_mac(mac).is_ok()
+    }
+
+    fn follow_ports(&mut self, underlay: &Underlay) -> bool {
+        // A card that aggregates its ports follows a failover by itself.
+        self.wiring.still_fits(underlay)
     }
 
     fn counters(&self) -> Counters {

@@ -1,6 +1,7 @@
 //! The sizes of a ring's queues and buffers.
 
 use super::device::Device;
+use super::vlan::Tag;
 use crate::frame::CACHE_LINE;
 use crate::{RingSize, frame};
 
@@ -10,7 +11,6 @@ pub const REFILL: usize = 32;
 const FEWEST_SLOTS: usize = 2 * REFILL;
 /// The send buffer holds at least this many of the largest frames.
 const FRAMES_IN_SEND_BUFFER: usize = 4;
-const VLAN_TAG: usize = 4;
 
 /// The registered memory is the send buffer, followed by the receive slots.
 #[derive(Debug, Clone, Copy)]
@@ -42,7 +42,7 @@ impl Plan {
         let segmentation_limit = device.segmentation_limit().min(frame::LARGEST);
         let plain = frame::ETHERNET_HEADER + mtu;
         // An odd number of cache lines spreads the frames' headers over the whole cache.
-        let slot = ((plain + VLAN_TAG).div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
+        let slot = ((plain + Tag::LEN).div_ceil(CACHE_LINE) | 1) * CACHE_LINE;
         let least_send_bytes = (FRAMES_IN_SEND_BUFFER * slot).next_power_of_two();
         let largest_order = (bytes / slot).clamp(FEWEST_SLOTS, deepest).ilog2();
         (FEWEST_SLOTS.ilog2()..=largest_order)

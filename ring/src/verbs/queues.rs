@@ -18,8 +18,8 @@ use crate::error::{Context, Obstacle};
 /// With its headers, such a request fills the 256 bytes that mlx5 writes straight to the NIC.
 /// Devices do not say how much they allow, so less is tried in turn.
 const INLINE_SIZES: [u32; 3] = [204, 64, 0];
-/// Ethernet, IPv6 and TCP with all its options.
-pub const LONGEST_HEADER: u16 = 14 + 40 + 60;
+/// Ethernet with a VLAN tag, IPv6, and TCP with all its options.
+pub const LONGEST_HEADER: u16 = 18 + 40 + 60;
 
 /// The fields are in the order of their destruction.
 pub struct Queues {

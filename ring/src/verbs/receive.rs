@@ -7,6 +7,7 @@ use super::device::Damage;
 use super::domain::Domain;
 use super::plan::REFILL;
 use super::queues::Queues;
+use super::vlan::Tag;
 use crate::{Counters, Received, frame};
 
 const POLL_BATCH: usize = 16;
@@ -21,7 +22,8 @@ pub struct Receiver {
     oldest: usize,
     slot: usize,
     /// The interface's own.
-    mac: [u8; 6],
+    pub mac: [u8; 6],
+    is_on_vlan: bool,
     /// One for each slot, chained in groups, and never changed. The id is the slot's address.
     requests: Vec<abi::RecvWr>,
     _parts: Vec<abi::Sge>,
@@ -31,7 +33,7 @@ pub struct Receiver {
 unsafe impl Send for Receiver {}
 
 impl Receiver {
-    pub fn new(domain: &Domain, mac: [u8; 6]) -> Self {
+    pub fn new(domain: &Domain, mac: [u8; 6], is_on_vlan: bool) -> Self {
         let plan = &domain.plan;
         let mut parts: Vec<_> = (0..plan.slots)
             .map(|index| abi::Sge {
@@ -68,6 +70,7 @@ impl Receiver {
             oldest: 0,
             slot: plan.slot,
             mac,
+            is_on_vlan,
             requests,
             _parts: parts,
         }
@@ -135,10 +138,15 @@ impl Receiver {
             self.spent += 1;
             let len = self.slot.min(completion.byte_len as usize);
             // SAFETY: the id is the address of a slot, which is ours until it is posted again.
-            let frame = unsafe { slice::from_raw_parts(completion.wr_id as *const u8, len) };
+            let frame = unsafe { slice::from_raw_parts_mut(completion.wr_id as *mut u8, len) };
+            let frame: &[u8] = if self.is_on_vlan {
+                Tag::strip(frame)
+            } else {
+                frame
+            };
             if self.is_wanted(frame) {
                 frame::prefetch(frame);
-                counters.count_received(len);
+                counters.count_received(frame.len());
                 let checksum_verified = completion.wc_flags & abi::WC_IP_CSUM_OK != 0;
                 return Ok(Some(Received {
                     frame,

@@ -9,7 +9,9 @@ use rustix::io::Errno;
 use super::fork::Owner;
 use super::handle::Handle;
 use super::queues::Queues;
+use super::vlan::Tag;
 use super::{abi, command, flow};
+use crate::delegation::Station;
 use crate::error::ANOTHER_BACKEND;
 use crate::steering::{Pattern, Table, Transport};
 use crate::{Backend, DatagramRule, DeviceRule, Interface, PortSlice, RuleInstaller, SteerError};
@@ -17,7 +19,7 @@ use crate::{Backend, DatagramRule, DeviceRule, Interface, PortSlice, RuleInstall
 /// A pattern may become two to this power of rules, which take about a second to install.
 const MOST_EXPANDED_BITS: u32 = 12;
 
-/// Shared with the ring, which locks it only to replace its queues.
+/// Shared with the ring, which locks it only to replace its queues or its MAC address.
 #[derive(Clone)]
 pub struct Rules {
     flows: Arc<Mutex<Flows>>,
@@ -38,7 +40,7 @@ struct Flows {
 struct Target {
     queues: Arc<Queues>,
     interface: u32,
-    mac: [u8; 6],
+    station: Station,
     installer: Option<RuleInstaller>,
     datagram_installer: Option<RuleInstaller<DatagramRule>>,
 }
@@ -58,7 +60,7 @@ enum Flow {
 impl Target {
     fn attach(&self, pattern: &Pattern) -> Result<Attached, Errno> {
         // SAFETY: the result keeps the queues for longer.
-        let flow = match unsafe { flow::attach(&self.queues, self.mac, pattern) } {
+        let flow = match unsafe { flow::attach(&self.queues, self.station, pattern) } {
             Err(denied @ (Errno::PERM | Errno::ACCESS)) => {
                 Flow::Delegated(self.delegate(pattern).ok_or(denied)??)
             }
@@ -83,7 +85,7 @@ impl Target {
         let rule = DeviceRule {
             interface: self.interface,
             rule,
-            mac: self.mac,
+            station: self.station,
             port: domain.port,
             pair: self.queues.handle(),
         };
@@ -111,7 +113,7 @@ impl Drop for Attached {
 }
 
 impl Rules {
-    pub fn new(queues: Arc<Queues>, interface: &Interface) -> Self {
+    pub fn new(queues: Arc<Queues>, interface: &Interface, tag: Option<Tag>) -> Self {
         let owner = queues.domain.device.owner.clone();
         let mut flows = Flows {
             attached: BTreeMap::new(),
@@ -121,7 +123,10 @@ impl Rules {
             target: Target {
                 queues,
                 interface: interface.index,
-                mac: interface.mac,
+                station: Station {
+                    mac: interface.mac,
+                    vlan: tag.map(Tag::id),
+                },
                 installer: None,
                 datagram_installer: None,
             },
@@ -141,6 +146,17 @@ impl Rules {
             *attached = flows.target.attach(pattern)?;
         }
         flows.hold_tables();
+        Ok(())
+    }
+
+    /// Makes the rules anew for another MAC address. Those for groups do not name it.
+    pub fn set_mac(&self, mac: [u8; 6]) -> Result<(), Errno> {
+        let flows = &mut *self.lock()?;
+        flows.target.station.mac = mac;
+        let unicast = flows.attached.iter_mut().filter(|(it, _)| !it.is_group());
+        for (pattern, (attached, _)) in unicast {
+            *attached = flows.target.attach(pattern)?;
+        }
         Ok(())
     }
 

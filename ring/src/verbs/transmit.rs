@@ -11,6 +11,7 @@ use super::departures::Departures;
 use super::device::Damage;
 use super::mlx5::{self, SendCursor};
 use super::queues::{LONGEST_HEADER, Queues};
+use super::vlan::Tag;
 use crate::{Counters, Outgoing, frame};
 
 /// Requests for each doorbell, at most. No more than `segmented` has bits.
@@ -86,8 +87,15 @@ pub struct Transmitter {
     buffer: *mut u8,
     size: u32,
     depth: u32,
-    /// What a reservation gives.
+    /// What a reservation takes.
     room: u32,
+    /// How much of that is kept free in front, for the tag.
+    headroom: usize,
+    tag: Option<Tag>,
+    /// The interface's MAC address, if it has changed since the ring opened.
+    new_mac: Option<[u8; 6]>,
+    /// One of those two is set.
+    rewrites: bool,
     /// The longest frame that the wire takes.
     longest: usize,
     inline: usize,
@@ -112,7 +120,8 @@ pub struct Transmitter {
 unsafe impl Send for Transmitter {}
 
 impl Transmitter {
-    pub fn new(queues: &Queues) -> Self {
+    pub fn new(queues: &Queues, tag: Option<Tag>) -> Self {
+        let headroom = tag.map_or(0, |_| Tag::LEN);
         let domain = &queues.domain;
         let plan = &domain.plan;
         let part = abi::Sge {
@@ -135,8 +144,12 @@ impl Transmitter {
             size: plan.send_bytes as u32,
             // One place stays free for the request that `send_first_segment` adds.
             depth: plan.send_depth as u32 - 1,
-            room: plan.largest_frame() as u32,
-            longest: frame::ETHERNET_HEADER + plan.mtu,
+            room: (headroom + plan.largest_frame()) as u32,
+            headroom,
+            tag,
+            new_mac: None,
+            rewrites: tag.is_some(),
+            longest: headroom + frame::ETHERNET_HEADER + plan.mtu,
             inline: queues.inline,
             flags: if domain.device.finishes_checksums() {
                 abi::SEND_IP_CSUM
@@ -153,6 +166,10 @@ impl Transmitter {
             refused_at: None,
             departures: Departures::default(),
         }
+    }
+
+    pub fn set_mac(&mut self, mac: [u8; 6]) {
+        (self.new_mac, self.rewrites) = (Some(mac), true);
     }
 
     /// Forgets every request, which the device must no longer hold.
@@ -180,12 +197,39 @@ impl Transmitter {
     /// [`has_room`](Self::has_room) must just have said yes.
     #[inline]
     pub unsafe fn room(&mut self) -> &mut [u8] {
+        let start = self.start().wrapping_add(self.headroom);
         // SAFETY: then the room lies in the buffer, and the device is done with it.
-        unsafe { slice::from_raw_parts_mut(self.start(), self.room as usize) }
+        unsafe { slice::from_raw_parts_mut(start, self.room as usize - self.headroom) }
+    }
+
+    /// Gives the reserved frame the link header that it has on the wire.
+    #[inline(never)]
+    fn rewrite(&mut self, frame: Outgoing) -> Outgoing {
+        let headroom = self.headroom;
+        // SAFETY: a commit follows a reservation, of which this is the start.
+        let header =
+            unsafe { slice::from_raw_parts_mut(self.start(), headroom + frame::ETHERNET_HEADER) };
+        if let Some(mac) = &self.new_mac {
+            header[headroom..][frame::SOURCE_MAC].copy_from_slice(mac);
+        }
+        if let Some(tag) = self.tag {
+            tag.insert(header);
+        }
+        Outgoing {
+            len: frame.len + headroom,
+            tcp_offset: frame.tcp_offset + headroom,
+            header_len: frame.header_len + headroom,
+            ..frame
+        }
     }
 
     #[inline]
     pub fn commit(&mut self, frame: Outgoing, counters: &mut Counters) {
+        let frame = if self.rewrites {
+            self.rewrite(frame)
+        } else {
+            frame
+        };
         let on_the_wire = frame.segment_size.map_or(frame.len, |size| {
             frame.len.min(frame.header_len + usize::from(size))
         });

@@ -7,8 +7,8 @@ use super::driver::{self, Driver};
 use super::link::LinkState;
 use super::plan::{Plan, ZERO_COPY_MTU};
 use super::setup;
-use crate::Interface;
 use crate::error::{Context, Obstacle};
+use crate::{Interface, Underlay};
 
 /// What [`survey_xdp`](crate::survey_xdp) found.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,6 +34,7 @@ pub fn survey(interface: &Interface) -> Result<XdpSurvey, Obstacle> {
 
 /// Finds the obstacles that can be known before the link is disturbed.
 pub fn check(interface: &Interface) -> Result<Driver, Obstacle> {
+    require_own_queues(interface)?;
     Plan::chunk_for(interface.mtu as usize)?;
     if !capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::NET_ADMIN)) {
         return Err(Obstacle::new(
@@ -43,6 +44,18 @@ pub fn check(interface: &Interface) -> Result<Driver, Obstacle> {
     }
     setup::new_socket()?;
     Driver::of(interface.index).context("cannot query the driver")
+}
+
+/// A bond would pass the program on to its members, whose frames its own sockets cannot take.
+fn require_own_queues(interface: &Interface) -> Result<(), Obstacle> {
+    let underlay = Underlay::read(interface.index).context("cannot query the interface")?;
+    if underlay.layers.is_empty() {
+        return Ok(());
+    }
+    Err(Obstacle::new(
+        format!("it has no queues of its own ({underlay})"),
+        "use verbs or packet, as auto does",
+    ))
 }
 
 pub fn zero_copy(interface: &Interface, driver: &Driver) -> Option<bool> {
@@ -57,7 +70,9 @@ pub fn zero_copy(interface: &Interface, driver: &Driver) -> Option<bool> {
 /// Copy mode is no faster than `packet`, and shuts out every other process. Zero-copy is faster, but
 /// no driver is known to enter it without restarting the link or its queues.
 pub fn why_not_by_default(interface: &Interface) -> Obstacle {
-    if let Err(obstacle) = Plan::chunk_for(interface.mtu as usize) {
+    if let Err(obstacle) =
+        require_own_queues(interface).and(Plan::chunk_for(interface.mtu as usize))
+    {
         return obstacle;
     }
     if driver::has_zero_copy(interface.index) == Some(false) {

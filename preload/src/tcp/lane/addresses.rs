@@ -9,6 +9,7 @@ use warmwire_host::network::{Link, Network, Route, Unsuitable};
 
 use super::accept_queues::AcceptQueues;
 use crate::descriptors::Reason;
+use crate::lane::Lane;
 use crate::sys::settings::settings;
 
 /// Each address multiplies a lane's rules, and a host may have thousands. This many of other
@@ -24,8 +25,8 @@ pub(super) struct Served {
 }
 
 impl Served {
-    pub fn new(network: &Network, interface: u32, queues: &AcceptQueues) -> Self {
-        let Some(own) = network.link(interface) else {
+    pub fn new(network: &Network, lane: &Lane, queues: &AcceptQueues) -> Self {
+        let Some(own) = network.link(lane.interface.index) else {
             return Self::default();
         };
         let mut served = Self {
@@ -33,7 +34,7 @@ impl Served {
             sources: own.addresses.clone(),
         };
         let is_named = |ip: IpAddr| queues.iter().any(|it| it.address.address == Some(ip));
-        for (rank, (link, ip)) in foreign(network, interface).enumerate() {
+        for (rank, (link, ip)) in foreign(network, lane).enumerate() {
             if (rank < MOST_FOREIGN || is_named(ip)) && !served.all.contains(&ip) {
                 served.all.push(ip);
                 (served.sources).extend((rank < MOST_FOREIGN && is_local(link)).then_some(ip));
@@ -43,15 +44,16 @@ impl Served {
     }
 }
 
-/// The addresses that peers may reach through `interface` although it does not have them. Those on
+/// The addresses that peers may reach through the lane's interface although it does not have them. Those on
 /// `lo` and dummies come first.
-fn foreign(network: &Network, interface: u32) -> impl Iterator<Item = (&Link, IpAddr)> {
+fn foreign<'a>(network: &'a Network, lane: &Lane) -> impl Iterator<Item = (&'a Link, IpAddr)> {
+    let (interface, backend) = (lane.interface.index, lane.capabilities.backend);
     let links = move |local: bool| {
         network.links().filter(move |link| {
             let is_apart = matches!(
                 link.unsuitable,
                 Some(Unsuitable::Tunnel(_) | Unsuitable::VrfMember)
-            );
+            ) || network.would_intercept(interface, backend, link.interface.index);
             // IPVS keeps the addresses that it translates on a dummy that is down.
             link.up && !is_apart && link.interface.index != interface && is_local(link) == local
         })
@@ -83,12 +85,12 @@ pub(super) fn has_other_uplink(network: &Network, interface: u32) -> bool {
 
 /// Refuses a source address whose answers may well miss the ring. The kernel then connects, and
 /// the connection is taken over if its frames do reach the ring.
-pub fn check_source(network: &Network, route: &Route) -> Result<(), Reason> {
+pub fn check_source(network: &Network, lane: &Lane, route: &Route) -> Result<(), Reason> {
     let (interface, source) = (route.interface, route.source);
     if (network.link(interface)).is_none_or(|link| link.addresses.contains(&source)) {
         return Ok(());
     }
-    match (foreign(network, interface).take(MOST_FOREIGN)).find(|&(_, ip)| ip == source) {
+    match (foreign(network, lane).take(MOST_FOREIGN)).find(|&(_, ip)| ip == source) {
         Some((link, _)) if is_local(link) && !has_other_uplink(network, interface) => Ok(()),
         Some(_) => Err(Reason::NoPorts.naming("its source address belongs to another interface")),
         None => Err(Reason::Interface),

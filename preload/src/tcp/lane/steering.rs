@@ -45,7 +45,7 @@ pub(super) fn update(lane: &TcpLane, installed: &mut Installed) -> io::Result<()
     let mut state = lane.lock_for_service();
     let served = match lane.is_closed() {
         true => Served::default(),
-        false => Served::new(&host.network.lock(), lane.interface.index, &state.queues),
+        false => Served::new(&host.network.lock(), lane, &state.queues),
     };
     let addresses = served.all;
     state.paths.sources = served.sources;

@@ -91,8 +91,7 @@ impl<'a> Driver<'a> {
             let Ok(link) = link::by_index(link.index) else {
                 continue;
             };
-            (self.files.add(index, self.options.card, link.eui64()))
-                .context("cannot publish a device")?;
+            (self.files.add(index, self.options.card, &link)).context("cannot publish a device")?;
             (self.devices).push(Device::new(link, Rc::clone(&namespace), monitor));
         }
         Ok(())

@@ -10,6 +10,8 @@ use rustix::fs::Mode;
 use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
+use softverbs::kernel::link::Link;
+
 use crate::options::Card;
 
 const NODES: &str = "/dev/infiniband";
@@ -47,11 +49,12 @@ impl DeviceFiles {
         })
     }
 
-    /// Shows device `index` to libibverbs.
-    pub fn add(&self, index: usize, card: Card, guid: [u8; 8]) -> io::Result<()> {
+    /// Shows device `index` to libibverbs. That of a bond is named as a card's with hardware LAG is.
+    pub fn add(&self, index: usize, card: Card, link: &Link) -> io::Result<()> {
         let (vendor, device) = (Card::PCI_VENDOR, card.pci_device());
         let alias = format!("pci:v{vendor:08X}d{device:08X}sv{vendor:08X}sd00000001bc02sc00i00");
-        let name = format!("mlx5_{index}");
+        let name = format!("mlx5_{}{index}", if link.is_bond { "bond_" } else { "" });
+        let guid = link.eui64();
         let groups = guid
             .chunks(2)
             .map(|it| format!("{:02x}{:02x}", it[0], it[1]));

@@ -129,9 +129,20 @@ fn a_new_mac_of_our_own_loses_no_connection(backend: Backend) {
     waiting.must(&format!("connect {V4}"));
 
     net.server.sh("ip link set eth0 address 02:00:00:00:00:99");
-    server.logs_times("offloading eth0", 2);
-    net.client.sh("ip neigh flush dev eth0");
-    served.must("talk");
+    let keeps_ring = matches!(backend, Backend::Packet | Backend::Verbs);
+    match keeps_ring {
+        true => server.logs("following eth0 to its new MAC address"),
+        false => server.logs_times("offloading eth0", 2),
+    }
+    net.client.sh("
+        ip neigh flush dev eth0
+        nft 'add table netdev old
+             add chain netdev old mac { type filter hook ingress device eth0 priority 0; }
+             add rule netdev old mac ether saddr != 02:00:00:00:00:99 drop'");
+    match keeps_ring {
+        true => carried(&net.server, backend, || served.must("talk")),
+        false => served.must("talk"),
+    };
     server.must("accept");
     waiting.must("talk");
     wait_until("the listener is offloaded again", || {

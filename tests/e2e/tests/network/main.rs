@@ -10,6 +10,7 @@ mod faults;
 mod firewall;
 mod firewall_tools;
 mod interfaces;
+mod links;
 mod neighbours;
 mod rig;
 mod routes;

@@ -17,6 +17,7 @@ pub struct Link {
     pub mac: [u8; 6],
     pub mtu: usize,
     pub up: bool,
+    pub is_bond: bool,
 }
 
 impl Link {
@@ -34,6 +35,9 @@ impl Link {
             mac: attribute(libc::IFLA_ADDRESS)?.try_into().ok()?,
             mtu: word(attribute(libc::IFLA_MTU)?)? as usize,
             up: word(&info[8..])? & libc::IFF_LOWER_UP as u32 != 0,
+            is_bond: attribute(libc::IFLA_LINKINFO)
+                .and_then(|info| netlink::attribute(info, libc::IFLA_INFO_KIND))
+                == Some(b"bond\0"),
         })
     }
 

@@ -39,7 +39,11 @@ pub fn describe(local: Option<IpAddr>, peer: IpAddr) -> anyhow::Result<Descripti
         .link(route.interface)
         .context("the interface is gone")?;
     let interface = link.interface.name.clone();
-    let [driver, driver_version, firmware] = ethtool::driver(&interface)
+    // The driver of a VLAN or a bond says nothing about the card.
+    let ports = network.underlay(route.interface).map(|it| it.ports);
+    let port = ports.iter().flatten().find(|port| port.is_active);
+    let port = port.map_or(&interface, |port| &port.interface.name);
+    let [driver, driver_version, firmware] = ethtool::driver(port)
         .map(|driver| [driver.name, driver.version, driver.firmware])
         .unwrap_or_default()
         .map(|text| Some(text).filter(|text| !text.is_empty()));
