@@ -72,6 +72,18 @@ trials! {
 }
 
 trials! {
+    udp_transfers: trial("udp::transfers");
+    udp_addresses: trial("udp::addresses");
+    udp_options: trial("udp::options");
+    udp_errors: trial("udp::errors");
+    udp_waiting: trial("udp::waiting");
+    udp_waiting_while_spinning: trial("udp::waiting").with("WARMWIRE_SPIN_US", "forever").only_on(Backend::Packet);
+    udp_processes: trial("udp::processes");
+    udp_multicast: trial("udp::multicast");
+    udp_random: trial("udp::random");
+}
+
+trials! {
     same_host_ways_in: trial("ways_in").on_one_host(WithoutRings, &[]);
     same_host_flags: trial("flags").on_one_host(WithoutRings, &[]);
     same_host_closing: trial("closing").on_one_host(BesideRings, &[]);

@@ -79,7 +79,8 @@ impl Backend {
         );
     }
 
-    fn is_xdp(self) -> bool {
+    /// Whether it is one of the two kinds of `xdp`.
+    pub fn is_xdp(self) -> bool {
         matches!(self, Self::Xdp | Self::XdpMultiqueue)
     }
 

@@ -1,4 +1,4 @@
-//! The kernel's own account of TCP in one host.
+//! The kernel's own account of TCP and UDP in one host.
 
 use std::ops::Sub;
 
@@ -32,12 +32,7 @@ impl TcpCounters {
     }
 
     pub(crate) fn parse(snmp: &str) -> Self {
-        let rows: Vec<_> = snmp.lines().filter(|row| row.starts_with("Tcp:")).collect();
-        let field = |name| {
-            let mut columns = rows[0].split(' ').zip(rows[1].split(' '));
-            let value = columns.find(|column| column.0 == name);
-            value.and_then(|column| column.1.parse().ok()).expect(name)
-        };
+        let field = |name| snmp_field(snmp, "Tcp:", name);
         Self {
             active_opens: field("ActiveOpens"),
             passive_opens: field("PassiveOpens"),
@@ -62,4 +57,66 @@ impl Sub for TcpCounters {
             out_rsts: self.out_rsts - earlier.out_rsts,
         }
     }
+}
+
+/// The sums of the `Udp:` row of `/proc/net/snmp` and the `Udp6` rows of `/proc/net/snmp6`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct UdpCounters {
+    /// Datagrams that programs have read from its sockets.
+    pub in_datagrams: u64,
+    /// Datagrams that they have sent.
+    pub out_datagrams: u64,
+    /// Unicast datagrams that no socket wanted.
+    pub no_ports: u64,
+    /// Datagrams that were damaged, or found a buffer full.
+    pub in_errors: u64,
+}
+
+impl UdpCounters {
+    /// Those of the calling thread's network namespace.
+    pub fn of_this_thread() -> Self {
+        let [v4, v6] = ["snmp", "snmp6"].map(|name| {
+            std::fs::read_to_string(format!("/proc/thread-self/net/{name}")).expect(name)
+        });
+        let field = |name| {
+            let mut rows = v6.lines().filter_map(|row| row.strip_prefix("Udp6"));
+            let in_v6 = rows.find_map(|row| row.strip_prefix(name)?.trim().parse::<u64>().ok());
+            snmp_field(&v4, "Udp:", name) + in_v6.expect(name)
+        };
+        Self {
+            in_datagrams: field("InDatagrams"),
+            out_datagrams: field("OutDatagrams"),
+            no_ports: field("NoPorts"),
+            in_errors: field("InErrors"),
+        }
+    }
+
+    /// All that its UDP has handled.
+    pub fn total(&self) -> u64 {
+        self.in_datagrams + self.out_datagrams + self.no_ports + self.in_errors
+    }
+}
+
+impl Sub for UdpCounters {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        Self {
+            in_datagrams: self.in_datagrams - earlier.in_datagrams,
+            out_datagrams: self.out_datagrams - earlier.out_datagrams,
+            no_ports: self.no_ports - earlier.no_ports,
+            in_errors: self.in_errors - earlier.in_errors,
+        }
+    }
+}
+
+/// A protocol has a row of names, and then one of values.
+fn snmp_field(snmp: &str, protocol: &str, name: &str) -> u64 {
+    let rows: Vec<_> = snmp
+        .lines()
+        .filter(|row| row.starts_with(protocol))
+        .collect();
+    let mut columns = rows[0].split(' ').zip(rows[1].split(' '));
+    let value = columns.find(|column| column.0 == name);
+    value.and_then(|column| column.1.parse().ok()).expect(name)
 }

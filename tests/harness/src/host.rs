@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::process::Command;
 
 use crate::namespace::Namespace;
-use crate::{Backend, Process, TcpCounters, run, wait_until};
+use crate::{Backend, Process, TcpCounters, UdpCounters, run, wait_until};
 
 /// One network namespace with its loopback up. Dropping it kills every process inside.
 pub struct Host {
@@ -108,6 +108,11 @@ impl Host {
     /// What this host's kernel has counted so far.
     pub fn tcp_counters(&self) -> TcpCounters {
         TcpCounters::parse(&self.proc_net("snmp"))
+    }
+
+    /// The same for UDP.
+    pub fn udp_counters(&self) -> UdpCounters {
+        self.enter(UdpCounters::of_this_thread)
     }
 
     /// The ids of the processes in this host, apart from the test itself.

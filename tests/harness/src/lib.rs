@@ -33,7 +33,7 @@ mod topology;
 
 pub use backend::{Backend, is_real_root, library};
 pub use cards::take_cards;
-pub use counters::TcpCounters;
+pub use counters::{TcpCounters, UdpCounters};
 pub use host::Host;
 pub use limit::{PATIENCE, TimeLimit, time_limit, wait_until};
 pub use process::{Finished, Process, run};

@@ -1,4 +1,6 @@
-//! The kernel's own account of TCP in the probe's host.
+//! The kernel's own account of TCP and UDP in the probe's host.
+
+use warmwire_harness::UdpCounters;
 
 use super::net::is_preloaded;
 
@@ -61,5 +63,45 @@ impl KernelActivity {
             (offloaded >= least) == is_preloaded(),
             "{offloaded} of {total} connections began offloaded, against {least}"
         );
+    }
+}
+
+/// The datagrams that programs have sent and received through its sockets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KernelDatagrams {
+    received: u64,
+    sent: u64,
+}
+
+impl KernelDatagrams {
+    pub fn now() -> Self {
+        let counters = UdpCounters::of_this_thread();
+        Self {
+            received: counters.in_datagrams,
+            sent: counters.out_datagrams,
+        }
+    }
+
+    /// Without the library, proves that the check can fail.
+    #[track_caller]
+    pub fn assert_unchanged(self) {
+        let after = Self::now();
+        assert!(
+            (after == self) == is_preloaded(),
+            "the kernel counted {self:?}, then {after:?}"
+        );
+    }
+
+    pub fn sent_since(self) -> u64 {
+        Self::now().sent - self.sent
+    }
+
+    #[track_caller]
+    pub fn assert_none_sent_since(self) {
+        Self {
+            sent: self.sent,
+            ..Self::now()
+        }
+        .assert_unchanged();
     }
 }

@@ -22,6 +22,7 @@ pub mod stamps;
 pub mod sys;
 pub mod tap;
 pub mod tcp_info;
+pub mod udp;
 pub mod waiting;
 
 use std::str::FromStr;

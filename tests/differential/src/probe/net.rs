@@ -191,6 +191,13 @@ pub fn with_peers_sysctl(name: &str, value: &str, work: impl FnOnce()) {
     in_peers_host(|| std::fs::write(&path, old)).expect("the old value");
 }
 
+/// Changes a setting under `/proc/sys/net` for good.
+pub fn set_on_both_hosts(name: &str, value: &str) {
+    let write = || std::fs::write(format!("/proc/sys/net/{name}"), value).expect(name);
+    write();
+    in_peers_host(write);
+}
+
 fn in_peers_host<T>(work: impl FnOnce() -> T) -> T {
     let open = |path: *const c_char| unseen!(SYS_openat, AT_FDCWD, path, O_CLOEXEC).must();
     let path: CString = setting("PEER_HOST").expect("the judge names the peer's host");

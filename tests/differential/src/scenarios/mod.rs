@@ -23,6 +23,7 @@ mod stress;
 mod take_over;
 mod threads;
 mod timestamps;
+mod udp;
 mod ways_in;
 mod wire;
 
@@ -55,10 +56,14 @@ pub fn all() -> impl Iterator<Item = Scenario> {
         wire::SCENARIOS,
     ];
     let groups = groups.into_iter().chain(handoff::GROUPS);
-    groups.chain(process::GROUPS).flatten().copied()
+    groups
+        .chain(process::GROUPS)
+        .chain(udp::GROUPS)
+        .flatten()
+        .copied()
 }
 
 /// Goes on with a scenario that started this program, if these are its arguments.
 pub fn resume(arguments: &[String]) -> bool {
-    handoff::resume(arguments) || process::resume(arguments)
+    handoff::resume(arguments) || process::resume(arguments) || udp::resume(arguments)
 }
