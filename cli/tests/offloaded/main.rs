@@ -10,4 +10,5 @@ mod scene;
 mod script;
 mod stat;
 mod totals;
+mod udp;
 mod verify;

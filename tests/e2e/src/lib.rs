@@ -1,6 +1,7 @@
 //! What the end-to-end tests share. A [`Stage`] is two test hosts, each with the backend that its
 //! programs use, and a directory for their files.
 
+pub mod datagrams;
 pub mod forge;
 pub mod identity;
 pub mod servers;

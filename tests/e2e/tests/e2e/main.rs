@@ -32,6 +32,7 @@ mod take_over;
 mod threads;
 mod timestamps;
 mod transfers;
+mod udp;
 mod unprivileged;
 mod worker_pools;
 
@@ -76,13 +77,18 @@ fn lanes(process: &Process) -> Vec<Value> {
 }
 
 fn lanes_of(process: u32) -> Vec<Value> {
-    let mut stat = Command::new(library("warmwire"));
-    let report = run(stat.args(["stat", "--json", &process.to_string()])).success();
-    let report: Value = serde_json::from_str(&report.stdout).expect("JSON");
-    report["processes"][0]["lanes"]
+    stat_of(process)["lanes"]
         .as_array()
         .expect("a list")
         .clone()
+}
+
+/// All that it says of a process.
+fn stat_of(process: u32) -> Value {
+    let mut stat = Command::new(library("warmwire"));
+    let report = run(stat.args(["stat", "--json", &process.to_string()])).success();
+    let report: Value = serde_json::from_str(&report.stdout).expect("JSON");
+    report["processes"][0].clone()
 }
 
 /// The path of a file in `programs/`.
