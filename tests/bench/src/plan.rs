@@ -1,6 +1,7 @@
 //! The method that all rows share: fresh hosts, one core each, and contenders that take turns.
 
 use std::ffi::OsStr;
+use std::net::Ipv4Addr;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -14,6 +15,8 @@ use crate::figure::Rounds;
 pub const PORT: u16 = 7000;
 /// [`warmwire_harness::SERVER_V4`], as an argument.
 pub const SERVER: &str = "198.51.100.2";
+/// Where feeds go.
+pub const GROUP: Ipv4Addr = Ipv4Addr::new(233, 252, 0, 1);
 
 pub struct Plan {
     pub quick: bool,
@@ -158,7 +161,16 @@ pub fn pair(backend: Backend) -> Pair {
     net
 }
 
-/// The same through a router.
+/// The same, with a route for [`GROUP`].
+pub fn multicast_pair(backend: Backend) -> Pair {
+    let net = pair(backend);
+    for host in [&net.client, &net.server] {
+        host.sh(&format!("ip route add {GROUP} dev eth0"));
+    }
+    net
+}
+
+/// Like [`pair`], through a router.
 pub fn routed(backend: Backend) -> Routed {
     let net = backend.routed();
     net.client

@@ -26,11 +26,11 @@ pub fn exchange(peer_namespace: &Path) {
     stream.set_nodelay(true).expect("TCP_NODELAY");
     let peer = retry_on_intr(|| net::accept(&listener)).expect("accept");
     let mut message = [0; MESSAGE];
-    for lead_in in (0..CALLS).flat_map(|_| (0..=LEAD_IN).rev()) {
+    for is_counted in counted_calls() {
         assert_eq!(net::send(&peer, &message, SendFlags::empty()), Ok(MESSAGE));
-        let moved = match lead_in {
-            0 => measured_exchange(stream.as_raw_fd(), &mut message),
-            _ => receive_and_send(stream.as_raw_fd(), &mut message),
+        let moved = match is_counted {
+            true => measured_exchange(stream.as_raw_fd(), &mut message),
+            false => receive_and_send(stream.as_raw_fd(), &mut message),
         };
         assert_eq!(moved, MESSAGE as isize);
         assert_eq!(
@@ -40,6 +40,11 @@ pub fn exchange(peer_namespace: &Path) {
     }
 }
 
+/// For each exchange, whether it is counted.
+pub fn counted_calls() -> impl Iterator<Item = bool> {
+    (0..CALLS).flat_map(|_| (0..=LEAD_IN).map(|nth| nth == LEAD_IN))
+}
+
 pub fn pass_through() {
     // libc's `write` takes a longer way in a process that has ever had a second thread.
     std::thread::spawn(|| ()).join().expect("no panic");
@@ -47,14 +52,24 @@ pub fn pass_through() {
     (0..CALLS).for_each(|_| assert_eq!(measured_pass_through(null.as_raw_fd()), 1));
 }
 
-fn listen_in(namespace: &Path) -> std::io::Result<OwnedFd> {
+/// A kernel socket of another host.
+pub fn socket_in(
+    namespace: &Path,
+    family: AddressFamily,
+    kind: SocketType,
+) -> std::io::Result<OwnedFd> {
     let (home, away) = (
         File::open("/proc/thread-self/ns/net")?,
         File::open(namespace)?,
     );
     move_into_link_name_space(away.as_fd(), None)?;
-    let listener = net::socket(AddressFamily::INET, SocketType::STREAM, None)?;
+    let socket = net::socket(family, kind, None)?;
     move_into_link_name_space(home.as_fd(), None)?;
+    Ok(socket)
+}
+
+fn listen_in(namespace: &Path) -> std::io::Result<OwnedFd> {
+    let listener = socket_in(namespace, AddressFamily::INET, SocketType::STREAM)?;
     net::bind(&listener, &SocketAddr::from((SERVER_V4, PORT)))?;
     net::listen(&listener, 1)?;
     Ok(listener)

@@ -10,6 +10,7 @@ mod epoll;
 mod ports;
 mod process;
 mod ring;
+mod udp;
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, TcpStream};
@@ -81,8 +82,25 @@ pub enum Probe {
         peer_namespace: PathBuf,
     },
     PassThrough,
+    UdpExchange {
+        groups: u16,
+        peer_namespace: PathBuf,
+    },
+    UdpEcho,
+    Queries {
+        count: usize,
+    },
+    Publish {
+        count: u32,
+        rate: Option<f64>,
+    },
+    Subscribe {
+        #[arg(long)]
+        late: bool,
+    },
     Ring {
         backend: String,
+        traffic: ring::Traffic,
         role: ring::Role,
         verbs_library: Option<PathBuf>,
     },
@@ -122,11 +140,20 @@ impl Probe {
             Self::Churn { server } => churn::run(server),
             Self::Exchange { peer_namespace } => calls::exchange(&peer_namespace),
             Self::PassThrough => calls::pass_through(),
+            Self::UdpExchange {
+                groups,
+                peer_namespace,
+            } => udp::exchange(&peer_namespace, groups),
+            Self::UdpEcho => udp::echo(),
+            Self::Queries { count } => udp::queries(count),
+            Self::Publish { count, rate } => udp::publish(count, rate),
+            Self::Subscribe { late } => udp::subscribe(late),
             Self::Ring {
                 backend,
+                traffic,
                 role,
                 verbs_library,
-            } => ring::run(&backend, role, verbs_library),
+            } => ring::run(&backend, traffic, role, verbs_library),
         }
     }
 }

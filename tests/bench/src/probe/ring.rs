@@ -1,20 +1,23 @@
-//! Ping-pong on a bare ring, with frames of the size that TCP's have.
+//! Ping-pong on a bare ring, with frames of the size that a 64-byte message has.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, UdpSocket};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use smoltcp::phy::ChecksumCapabilities;
-use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv4Repr, TcpPacket};
+use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv4Repr, TcpPacket, UdpPacket};
 use warmwire_harness::{CLIENT_V4, SERVER_V4};
-use warmwire_ring::{Interface, Opened, Outgoing, PortRange, PortSlice, RingConfig, Rule};
+use warmwire_ring::{
+    DatagramRule, Interface, Opened, Outgoing, PortRange, PortSlice, RingConfig, Rule,
+};
 
 use super::{MESSAGE, micros};
 use crate::figure::{median, quantile};
-use crate::plan::PORT;
+use crate::plan::{GROUP, PORT};
 
 const IP: usize = 14;
 const TCP: usize = IP + 20;
+const UDP: usize = TCP;
 /// The header has room for timestamps.
 const PAYLOAD: usize = TCP + 32;
 const LAYOUT: Outgoing = Outgoing {
@@ -31,7 +34,14 @@ pub enum Role {
     Answer,
 }
 
-pub fn run(backend: &str, role: Role, verbs_library: Option<PathBuf>) {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Traffic {
+    Tcp,
+    Udp,
+    Multicast,
+}
+
+pub fn run(backend: &str, traffic: Traffic, role: Role, verbs_library: Option<PathBuf>) {
     let (here, there) = if role == Role::Ask {
         (CLIENT_V4, SERVER_V4)
     } else {
@@ -61,12 +71,33 @@ pub fn run(backend: &str, role: Role, verbs_library: Option<PathBuf>) {
         local: PortRange::single(PORT),
         remote: PortSlice::ALL,
     };
-    steering.add(&[rule]).expect("a rule");
-    let frame = frame(here, there);
+    let added = match traffic {
+        Traffic::Tcp => steering.add(&[rule]),
+        Traffic::Udp => steering.add_datagrams(&[DatagramRule::Port {
+            local: (here, PORT).into(),
+        }]),
+        Traffic::Multicast => steering.add_datagrams(&[DatagramRule::Group {
+            group: GROUP.into(),
+        }]),
+    };
+    added.expect("a rule");
+    // As under the library, the kernel is a member too, and finds no socket for its copy.
+    let member = UdpSocket::bind((here, 0)).expect("bind");
+    let frame = match traffic {
+        Traffic::Tcp => segment(here, there),
+        Traffic::Udp => datagram(here, there),
+        Traffic::Multicast => {
+            member.join_multicast_v4(&GROUP, &here).expect("join");
+            datagram(here, GROUP)
+        }
+    };
     let mut turn = |send: bool| {
         if send {
             ring.reserve().expect("room")[..frame.len()].copy_from_slice(&frame);
-            ring.commit(LAYOUT);
+            match traffic {
+                Traffic::Tcp => ring.commit(LAYOUT),
+                _ => ring.commit_datagram(frame.len(), UDP),
+            }
             ring.flush();
         }
         while ring.receive().is_none() {}
@@ -86,23 +117,41 @@ pub fn run(backend: &str, role: Role, verbs_library: Option<PathBuf>) {
 }
 
 fn mac(address: Ipv4Addr) -> [u8; 6] {
-    [2, 0, 0, 0, 0, address.octets()[3]]
+    match address.octets() {
+        [_, b, c, d] if address.is_multicast() => [1, 0, 0x5e, b & 0x7f, c, d],
+        [.., last] => [2, 0, 0, 0, 0, last],
+    }
 }
 
-fn frame(from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
+fn frame(from: Ipv4Addr, to: Ipv4Addr, protocol: IpProtocol, len: usize) -> Vec<u8> {
     let mut frame = [&mac(to)[..], &mac(from), &[8, 0]].concat();
-    frame.resize(LAYOUT.len, 0);
+    frame.resize(len, 0);
     let header = Ipv4Repr {
         src_addr: from,
         dst_addr: to,
-        next_header: IpProtocol::Tcp,
-        payload_len: LAYOUT.len - TCP,
+        next_header: protocol,
+        payload_len: len - TCP,
         hop_limit: 64,
     };
     header.emit(
         &mut Ipv4Packet::new_unchecked(&mut frame[IP..]),
         &ChecksumCapabilities::default(),
     );
+    frame
+}
+
+fn datagram(from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
+    const LEN: usize = 8 + MESSAGE;
+    let mut frame = frame(from, to, IpProtocol::Udp, UDP + LEN);
+    let mut datagram = UdpPacket::new_unchecked(&mut frame[UDP..]);
+    datagram.set_src_port(PORT);
+    datagram.set_dst_port(PORT);
+    datagram.set_len(LEN as u16);
+    frame
+}
+
+fn segment(from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
+    let mut frame = frame(from, to, IpProtocol::Tcp, LAYOUT.len);
     let mut segment = TcpPacket::new_unchecked(&mut frame[TCP..]);
     segment.set_src_port(PORT);
     segment.set_dst_port(PORT);

@@ -8,7 +8,7 @@ use warmwire_harness::{Backend, run};
 use crate::callgrind::{self, Cost};
 use crate::figure::Target::{AtMost, AtMostMore};
 use crate::figure::{Figure, median, quantile};
-use crate::plan::{Core, Plan, assert_carried, for_latency, pair, this_program};
+use crate::plan::{Core, Plan, assert_carried, for_latency, multicast_pair, this_program};
 
 const BASELINE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/instructions.json");
 
@@ -55,12 +55,29 @@ pub fn count(plan: &Plan) -> Vec<Figure> {
         .target(AtMostMore(20.0)),
     ];
 
-    // A tick of the clock adds a few percent to a call, and load decides how many calls meet one.
-    let instructions: Vec<_> = calls.iter().map(|cost| cost.instructions).collect();
+    let [one_group, many_groups] =
+        [("1", "one group"), ("1000", "1,000 IPv6 groups")].map(|(groups, name)| {
+            let calls = profile(plan, Backend::Packet, &format!("udp-exchange {groups}"));
+            let (name, cost) = (
+                format!("64-byte recvfrom plus sendto, {name}"),
+                typical(&calls),
+            );
+            figures.extend([
+                Figure::new(&name, "instructions", &[cost.instructions]).target(AtMost(700.0)),
+                Figure::new(&name, "allocations", &[cost.allocations]).target(AtMost(0.0)),
+            ]);
+            calls
+        });
+
     let counts = [
+        ("recv plus send, lowest decile", lowest_decile(&calls)),
         (
-            "recv plus send, lowest decile",
-            quantile(&instructions, 0.1),
+            "recvfrom plus sendto, one group, lowest decile",
+            lowest_decile(&one_group),
+        ),
+        (
+            "recvfrom plus sendto, 1,000 groups, lowest decile",
+            lowest_decile(&many_groups),
         ),
         ("passed-through write", hooked.instructions),
     ];
@@ -93,11 +110,20 @@ pub fn count(plan: &Plan) -> Vec<Figure> {
     figures
 }
 
-fn profile(plan: &Plan, backend: Backend, probe: &str) -> Vec<Cost> {
-    let net = pair(backend);
+/// A tick of the clock adds a few percent to a call, and load decides how many calls meet one.
+fn lowest_decile(calls: &[Cost]) -> f64 {
+    let instructions: Vec<_> = calls.iter().map(|cost| cost.instructions).collect();
+    quantile(&instructions, 0.1)
+}
+
+/// `words` are a probe's name and its arguments.
+fn profile(plan: &Plan, backend: Backend, words: &str) -> Vec<Cost> {
+    let (net, words) = (multicast_pair(backend), Vec::from_iter(words.split(' ')));
+    let probe = words[0];
     let (program, path) = (
         this_program(),
-        plan.keep.join(format!("callgrind.{probe}.{backend}")),
+        plan.keep
+            .join(format!("callgrind.{}.{backend}", words.join("-"))),
     );
     let mut valgrind = plan.command(&net.client, backend, Core::Client, "valgrind");
     callgrind::options(
@@ -106,13 +132,16 @@ fn profile(plan: &Plan, backend: Backend, probe: &str) -> Vec<Cost> {
         &path,
     )
     .arg(&program)
-    .args(["probe", probe]);
-    if probe == "exchange" {
+    .arg("probe")
+    .args(&words);
+    if probe.ends_with("exchange") {
         valgrind.arg(net.server.netns_path());
     }
     run(&mut valgrind).success();
-    if probe == "exchange" {
-        assert_carried(backend, &net.client, 1);
+    match probe {
+        "exchange" => assert_carried(backend, &net.client, 1),
+        "udp-exchange" => super::udp::assert_carried(backend, &net.client),
+        _ => {}
     }
     let name = program.file_name().unwrap_or_default().to_string_lossy();
     callgrind::parse(&fs::read_to_string(path).expect("a profile"), &name)

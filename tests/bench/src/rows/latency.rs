@@ -91,7 +91,7 @@ pub fn round_trip(plan: &Plan) -> Vec<Figure> {
         ] = plan.alternate(contenders, |contender| match contender {
             Contender::Blocking(backend) => sockperf(plan, backend, &[]),
             Contender::SpinningKernel => sockperf(plan, Backend::Kernel, &["--nonblocked"]),
-            Contender::BareRing(backend) => bare_ring(plan, backend),
+            Contender::BareRing(backend) => bare_ring(plan, backend, "tcp"),
         });
         let figure = |what, rounds| {
             Figure::new(
@@ -140,15 +140,15 @@ fn sockperf(plan: &Plan, backend: Backend, options: &[&str]) -> [f64; 2] {
     ["percentile 50.000 =", "percentile 99.000 ="].map(|marker| number_after(&output, marker))
 }
 
-/// The floor: the same frames with no TCP behind them.
-fn bare_ring(plan: &Plan, backend: Backend) -> [f64; 2] {
+/// The floor: the same frames with no protocol behind them. `traffic` is `tcp`, `udp` or `multicast`.
+pub fn bare_ring(plan: &Plan, backend: Backend, traffic: &str) -> [f64; 2] {
     let net = backend.pair();
     let end = |host: &warmwire_harness::Host, core, role| {
         let mut command = plan.probe(
             host,
             Backend::Kernel,
             core,
-            &format!("ring {backend} {role}"),
+            &format!("ring {backend} {traffic} {role}"),
         );
         if backend == Backend::Verbs {
             command.arg(library("libsoftverbs.so"));
@@ -161,7 +161,7 @@ fn bare_ring(plan: &Plan, backend: Backend) -> [f64; 2] {
             "ip link set eth0 address 02:00:00:00:00:0{number}
              nft 'add table netdev floor
                   add chain netdev floor silence {{ type filter hook ingress device eth0 priority 0; }}
-                  add rule netdev floor silence meta l4proto tcp drop'"
+                  add rule netdev floor silence meta l4proto {{ tcp, udp }} meta pkttype host drop'"
         ));
     }
     let mut server = Process::spawn(&mut end(&net.server, Core::Server, "answer"));

@@ -13,6 +13,7 @@ mod scale;
 mod servers;
 mod simulation;
 mod take_over;
+mod udp;
 
 use crate::figure::Figure;
 use crate::plan::Plan;
@@ -48,6 +49,10 @@ pub static ROWS: &[Row] = &[
     row("kernel-connect", "Connects that the kernel must make, with and without the library", ports::kernel_connect),
     row("round-trip", "sockperf, beside the blocking and the spinning kernel and the bare ring", latency::round_trip),
     row("silence", "A round trip after half a second of silence", latency::silence),
+    row("udp-round-trip", "sockperf over UDP, beside the spinning kernel and the bare ring", udp::unicast_round_trip),
+    row("multicast-round-trip", "The same through a multicast group", udp::multicast_round_trip),
+    row("udp-feed", "The highest rate of a 64-byte feed without loss, and a burst of 10,000", udp::feed),
+    row("resolver", "One query on each new UDP socket", udp::resolver),
     row("instructions", "callgrind's counts, checked against the recorded ones", instructions::count),
     row("redis", "GET from 50 clients; both ends preloaded, and only the server", servers::redis),
     row("nginx", "A 600-byte page, kept alive and not", servers::nginx),
