@@ -62,6 +62,9 @@ impl Feed {
 
 #[test]
 fn a_socket_is_shown_with_its_traffic_groups_and_drops() {
+    if !Backend::Packet.carries_udp() {
+        return;
+    }
     let mut feed = Feed::start(Backend::Packet);
     feed.echo("tick");
     let drops = feed.overflow();
@@ -138,6 +141,9 @@ fn a_socket_of_a_plain_process_is_shown_with_the_kernels_drops() {
 
 #[test]
 fn a_capture_has_the_datagrams_and_says_how_many_were_dropped() {
+    if !Backend::Packet.carries_udp() {
+        return;
+    }
     let mut feed = Feed::start(Backend::Packet);
     let (file, pid) = (
         feed.scene.path("trace.pcapng"),

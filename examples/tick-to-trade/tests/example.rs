@@ -2,10 +2,13 @@
 
 use std::process::Command;
 
-use warmwire_harness::run;
+use warmwire_harness::{Backend, run};
 
 #[test]
 fn each_contender_gets_its_latencies() {
+    if !Backend::Packet.carries_udp() {
+        return;
+    }
     let mut example = Command::new(env!("CARGO_BIN_EXE_tick-to-trade"));
     let report = run(example.args(["--orders", "50"])).success().stdout;
     let rows: Vec<_> = report.lines().skip(3).map(|row| row.split_at(18)).collect();

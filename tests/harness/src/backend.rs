@@ -34,6 +34,15 @@ impl Backend {
         available
     }
 
+    /// Like [`available`](Self::available), for a test in which it must carry UDP.
+    pub fn carries_udp(self) -> bool {
+        let is_too_old = self == Self::Packet && !is_linux_at_least(6, 2);
+        if is_too_old {
+            crate::skip("UDP on veth needs Linux 6.2 with packet");
+        }
+        !is_too_old && self.available()
+    }
+
     /// A [`Pair`] on which this backend works.
     pub fn pair(self) -> Pair {
         Pair::with_queues(self.queues())
@@ -102,20 +111,24 @@ impl fmt::Display for Backend {
 }
 
 /// Turns each named `fn(Backend)` into a module of tests with a time limit: one for each backend,
-/// and one on the plain kernel, which shows that the test itself is right.
+/// and one on the plain kernel, which shows that the test itself is right. The names may follow
+/// `that carries_udp:`, or another method that replaces [`Backend::available`].
 #[macro_export]
 macro_rules! on_each_backend {
-    ($($test:ident),+ $(,)?) => {$(
+    ($($test:ident),+ $(,)?) => {
+        $crate::on_each_backend!(that available: $($test),+);
+    };
+    (that $can_run:ident: $($test:ident),+ $(,)?) => {$(
         mod $test {
-            $crate::on_each_backend!(@ $test:
+            $crate::on_each_backend!(@ $can_run $test:
                 kernel Kernel, packet Packet, verbs Verbs, xdp Xdp, xdp_multiqueue XdpMultiqueue);
         }
     )+};
-    (@ $test:ident: $($name:ident $backend:ident),+) => {$(
+    (@ $can_run:ident $test:ident: $($name:ident $backend:ident),+) => {$(
         #[test]
         fn $name() {
             let _limit = $crate::time_limit($crate::PATIENCE * 2);
-            if $crate::Backend::$backend.available() {
+            if $crate::Backend::$backend.$can_run() {
                 super::$test($crate::Backend::$backend);
             }
         }
@@ -149,4 +162,13 @@ fn libraries() -> PathBuf {
 pub fn is_real_root() -> bool {
     let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
     rustix::process::geteuid().is_root() && map.split_whitespace().eq(["0", "0", "4294967295"])
+}
+
+/// Whether the running kernel has this version, or a later one.
+pub fn is_linux_at_least(major: u32, minor: u32) -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").expect("/proc is mounted");
+    let numbers = release
+        .split(['.', '-'])
+        .map_while(|word| word.trim().parse::<u32>().ok());
+    numbers.ge([major, minor])
 }

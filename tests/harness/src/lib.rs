@@ -31,7 +31,7 @@ mod same_host;
 mod skip;
 mod topology;
 
-pub use backend::{Backend, is_real_root, library};
+pub use backend::{Backend, is_linux_at_least, is_real_root, library};
 pub use cards::take_cards;
 pub use counters::{TcpCounters, UdpCounters};
 pub use host::Host;

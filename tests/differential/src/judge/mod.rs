@@ -93,7 +93,11 @@ impl<'a> Trial<'a> {
                 |backend: &Backend| names.split(',').any(|name| name == backend.to_string());
             self.backends.retain(chosen);
         }
-        self.backends.retain(|backend| backend.available());
+        let can_run = match self.scenarios.iter().any(Scenario::is_udp) {
+            true => Backend::carries_udp,
+            false => Backend::available,
+        };
+        self.backends.retain(|&backend| can_run(backend));
         if self.scenarios.is_empty() || self.backends.is_empty() {
             return warmwire_harness::skip("no scenario or no backend is left to run");
         }

@@ -119,6 +119,10 @@ impl Scenario {
         self.once()
     }
 
+    pub fn is_udp(&self) -> bool {
+        matches!(self.function, Function::Udp(_))
+    }
+
     pub fn name(&self) -> &'static str {
         let parts = self.path.split_once("::scenarios::");
         parts.map_or(self.path, |parts| parts.1)

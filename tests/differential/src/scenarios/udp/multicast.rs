@@ -420,6 +420,11 @@ fn bad_requests_are_refused(udp: Udp) {
 fn sending_obeys_the_interface_and_the_ttl(udp: Udp) {
     let (ours, listener) = (udp.bound(udp.socket.any(), OUR_PORT), udp.peer(PEER_PORT));
     let to = udp.name(udp.group(3), PEER_PORT);
+    // An older kernel does not announce this host's members, so it must send what may loop back.
+    if !warmwire_harness::is_linux_at_least(6, 13) {
+        let option = udp.wire.pick(IP_MULTICAST_LOOP, IPV6_MULTICAST_LOOP);
+        ours.set(udp.level(), option, 0).must();
+    }
     udp.join(&listener, 3);
     udp.enable(&listener, IP_RECVTTL, IPV6_RECVHOPLIMIT);
     udp.enable(&listener, IP_PKTINFO, IPV6_RECVPKTINFO);

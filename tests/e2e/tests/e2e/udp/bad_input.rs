@@ -11,6 +11,7 @@ use warmwire_harness::{Backend, on_each_backend};
 use super::{Puppet, assert_carried, client_ip, far_socket, in_both_families, stage, wildcard};
 
 on_each_backend!(
+    that carries_udp:
     bad_lengths_and_checksums_are_counted_and_dropped,
     a_buffer_keeps_10000_unread_datagrams,
     a_flood_fills_only_its_own_buffer,

@@ -9,6 +9,7 @@ use warmwire_harness::{Backend, on_each_backend};
 use super::{Puppet, assert_carried, client_ip, far_socket, group, in_both_families, wildcard};
 
 on_each_backend!(
+    that carries_udp:
     the_first_sendto_finds_everything_ready,
     a_killed_process_leaves_nothing
 );

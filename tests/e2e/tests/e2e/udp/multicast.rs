@@ -10,6 +10,7 @@ use warmwire_harness::{Backend, CLIENT_V4, Process, on_each_backend};
 use super::{Puppet, far_socket, group, in_both_families, stage, takes_multicast, wildcard};
 
 on_each_backend!(
+    that carries_udp:
     a_process_hears_1000_groups,
     each_member_gets_each_datagram_once_whether_preloaded_or_not,
     the_switch_hears_of_each_membership,

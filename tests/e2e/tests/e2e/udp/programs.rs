@@ -10,6 +10,7 @@ use super::{assert_carried, group, stage, takes_multicast};
 use crate::program_source;
 
 on_each_backend!(
+    that carries_udp:
     sockperf_plays_ping_pong_by_unicast_and_multicast,
     iperf3_sends_both_ways,
     unbound_answers_queries,

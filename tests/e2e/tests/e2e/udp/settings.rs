@@ -7,7 +7,7 @@ use warmwire_harness::{Backend, CLIENT_V4, PATIENCE, on_each_backend, time_limit
 
 use super::{Puppet, far_socket, group, stage};
 
-on_each_backend!(a_firewall_rule_is_obeyed_from_when_it_is_added);
+on_each_backend!(that carries_udp: a_firewall_rule_is_obeyed_from_when_it_is_added);
 
 /// Has the client's socket on `far_port` exchange ten datagrams each way with the puppet's on `port`.
 /// Gives how many of them the server's kernel received and sent.
@@ -30,6 +30,9 @@ fn reason(puppet: &Puppet, port: u16) -> String {
 
 #[test]
 fn each_udp_line_of_the_rule_file_acts() {
+    if !Backend::Packet.carries_udp() {
+        return;
+    }
     let _limit = time_limit(PATIENCE);
     let stage = stage(Backend::Kernel, Backend::Packet);
     let rules = "use os udp_receiver *:7001
@@ -81,6 +84,9 @@ fn each_udp_line_of_the_rule_file_acts() {
 
 #[test]
 fn with_udp_switched_off_only_tcp_is_offloaded() {
+    if !Backend::Packet.carries_udp() {
+        return;
+    }
     let _limit = time_limit(PATIENCE);
     let stage = stage(Backend::Kernel, Backend::Packet);
     let mut puppet = Puppet::spawn(
