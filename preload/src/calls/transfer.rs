@@ -99,6 +99,10 @@ impl Held<'_> {
     fn run_send(self, mut request: Sending, has_begun: bool) -> Outcome<usize> {
         let flags = request.flags;
         let outcome = blocking::run(self, &mut request, flags & MSG_DONTWAIT == 0, has_begun);
+        let has_waited = || flags & MSG_DONTWAIT == 0 && !self.socket.file().is_nonblocking();
+        if !matches!(outcome, Ok(true)) && request.sent > 0 && has_waited() {
+            self.socket.end_partial_send(request.points);
+        }
         self.warm_if_busy();
         conclude(outcome, request.sent).map_err(|stop| raise_sigpipe(stop, flags))
     }

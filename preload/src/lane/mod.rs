@@ -19,6 +19,7 @@ mod tap;
 mod traffic;
 
 use std::os::fd::BorrowedFd;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 pub use firewall::TRANSLATED;
@@ -47,6 +48,8 @@ pub struct Lane {
     pub interface: Interface,
     pub capabilities: Capabilities,
     hardware_stamps: HardwareStamps,
+    /// The `SO_TIMESTAMPING` flags that the interface's driver has, once a socket has needed to know.
+    driver_stamps: OnceLock<u32>,
     pub host: &'static Host,
     /// Its ring is on `verbs`, and the keeper adds the rules that this process lacks the privilege for.
     pub delegates_rules: bool,
@@ -84,6 +87,7 @@ impl Lane {
             mac: Mutex::new(interface.mac),
             interface,
             capabilities: opened.ring.capabilities(),
+            driver_stamps: OnceLock::new(),
             hardware_stamps: opened.ring.hardware_stamps(),
             host,
             needs_ticks: AtomicBool::new(false),

@@ -71,10 +71,11 @@ impl Lane {
         let bit = |is_lacking: bool, flag: u32| if is_lacking { flag } else { 0 };
         let lacking = bit(!self.hardware_stamps.receive, SOF_TIMESTAMPING_RX_HARDWARE)
             | bit(!self.hardware_stamps.transmit, SOF_TIMESTAMPING_TX_HARDWARE);
-        let name = self.interface.name.as_bytes();
-        flags & lacking != 0
-            && ioctl::ethtool(socket, name, Question::Timestamping)
-                .is_ok_and(|answer| answer.0[1] & flags & lacking != 0)
+        let ask = || {
+            let name = self.interface.name.as_bytes();
+            ioctl::ethtool(socket, name, Question::Timestamping).map_or(0, |answer| answer.0[1])
+        };
+        flags & lacking != 0 && self.driver_stamps.get_or_init(ask) & flags & lacking != 0
     }
 }
 

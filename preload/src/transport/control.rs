@@ -2,7 +2,6 @@
 
 use std::ffi::c_int;
 use std::io::{IoSliceMut, Read};
-use std::net::IpAddr;
 
 use libc::{SOL_SOCKET, cmsghdr};
 use warmwire_ring::Stamps;
@@ -91,16 +90,12 @@ impl<'a> Control<'a> {
         data[4] = libc::SO_EE_ORIGIN_TIMESTAMPING;
         data[8..12].copy_from_slice(&(report.stamp.point as u32).to_ne_bytes());
         data[12..ERROR].copy_from_slice(&report.stamp.id.to_ne_bytes());
-        let Some(source) = report.v6_source else {
+        if !report.is_v6 {
             let data = &data[..ERROR + size_of::<libc::sockaddr_in>()];
             return self.put(libc::SOL_IP, libc::IP_RECVERR, data);
-        };
+        }
         // Only IPv6 names the source, and only of a packet that has been to a device.
-        if report.has_frame() {
-            let source = match source {
-                IpAddr::V4(source) => source.to_ipv6_mapped(),
-                IpAddr::V6(source) => source,
-            };
+        if let Some(source) = report.source() {
             data[ERROR..][..2].copy_from_slice(&(libc::AF_INET6 as u16).to_ne_bytes());
             data[ERROR + 8..][..16].copy_from_slice(&source.octets());
         }

@@ -1,11 +1,11 @@
 //! A socket's transmit timestamps, on their way to `MSG_ERRQUEUE`.
 
 use std::collections::VecDeque;
-use std::net::IpAddr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU64;
 
 use libc::*;
-use warmwire_ring::Stamps;
+use warmwire_ring::{ETHERNET_HEADER, Stamps};
 
 use super::{SendPoints, Timestamps};
 use crate::lane::{Port, Ticket, wall_clock};
@@ -36,14 +36,19 @@ pub struct SentStamp {
 pub struct StampReport {
     pub stamp: SentStamp,
     pub wanted: Timestamps,
-    /// The source address of an `AF_INET6` socket, whose messages have IPv6's form.
-    pub v6_source: Option<IpAddr>,
+    /// The socket is `AF_INET6`, so its messages have IPv6's form whatever the packet.
+    pub is_v6: bool,
 }
 
 impl StampReport {
-    /// Whether a whole frame comes back. An acknowledgement's stamp has only the data.
-    pub fn has_frame(&self) -> bool {
-        !self.stamp.packet.is_empty() && !matches!(self.stamp.point, Point::Acknowledged)
+    /// The frame's source address, if a frame comes back. An acknowledgement's stamp has only the data.
+    pub fn source(&self) -> Option<Ipv6Addr> {
+        let packet = self.stamp.packet.get(ETHERNET_HEADER..)?;
+        match (self.stamp.point, packet.first()? >> 4) {
+            (Point::Acknowledged, _) => None,
+            (_, 4) => Some(Ipv4Addr::from(*packet.get(12..)?.first_chunk::<4>()?).to_ipv6_mapped()),
+            _ => Some(Ipv6Addr::from(*packet.get(8..)?.first_chunk::<16>()?)),
+        }
     }
 }
 

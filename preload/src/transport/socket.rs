@@ -101,6 +101,9 @@ pub trait Socket: Send + Sync {
         false
     }
 
+    /// Ends a blocking send that has moved only a part, as after a timeout or a signal.
+    fn end_partial_send(&self, _points: Option<SendPoints>) {}
+
     /// Takes an entry from the error queue. `None` leaves `MSG_ERRQUEUE` to [`receive`](Self::receive).
     fn take_sent_stamp(&self) -> Option<Result<StampReport>> {
         None

@@ -236,9 +236,8 @@ impl State {
     /// Takes the oldest entry of a connection's error queue.
     pub fn take_sent_stamp(&mut self, key: u32) -> Option<StampReport> {
         let connection = &mut self.connections[key];
-        let source = || self.stack.flow(connection.id).local.ip();
         Some(StampReport {
-            v6_source: connection.attributes.v6.then(source),
+            is_v6: connection.attributes.v6,
             wanted: connection.attributes.options().timestamps,
             stamp: connection.stamping.as_mut()?.queue.pop()?,
         })

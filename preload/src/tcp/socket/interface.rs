@@ -147,6 +147,13 @@ impl Socket for TcpSocket {
         })
     }
 
+    fn end_partial_send(&self, points: Option<SendPoints>) {
+        if let Ok(mut it) = self.connected() {
+            let (state, port) = it.locked.parts();
+            state.stamp_write(port, it.key, points);
+        }
+    }
+
     fn take_sent_stamp(&self) -> Option<IoResult<StampReport>> {
         let mut it = self.connected().ok()?;
         Some(it.locked.take_sent_stamp(it.key).ok_or(Errno::AGAIN))

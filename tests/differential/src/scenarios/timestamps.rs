@@ -232,12 +232,17 @@ fn a_long_write_has_one_stamp(net: Net) {
         see!(ids(&ours, &peer));
     }
     // A call that takes only a part is stamped at the end of that.
-    ours.set_timestamping(0).must();
-    ours.set_timestamping(NUMBERED | ACKED).must();
+    let (ours, peer) = stamping(net, 0);
+    peer.set(SOL_SOCKET, SO_RCVBUF, 50_000).must();
     ours.set(SOL_SOCKET, SO_SNDBUF, 20_000).must();
-    let sent = ours.send(&pattern(0, 3_000_000), MSG_DONTWAIT).must() as usize;
-    see!(sent < 3_000_000, peer.receives_pattern(0, sent));
-    see!(ids(&ours, &peer) == [("acked", sent as u32 - 1)]);
+    (ours.set_value(SOL_SOCKET, SO_SNDTIMEO, timeval_millis(20))).must();
+    for flags in [MSG_DONTWAIT, 0] {
+        ours.set_timestamping(0).must();
+        ours.set_timestamping(NUMBERED | ACKED).must();
+        let sent = ours.send(&pattern(0, 3_000_000), flags).must() as usize;
+        see!(sent < 3_000_000, peer.receives_pattern(0, sent));
+        see!(ids(&ours, &peer) == [("acked", sent as u32 - 1)]);
+    }
 }
 
 fn every_way_of_sending_is_stamped(net: Net) {
