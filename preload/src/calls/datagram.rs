@@ -85,12 +85,13 @@ impl HeldDatagrams<'_> {
                 outcome => return outcome,
             }
         }
+        self.socket.note_left_to_kernel(request);
         Err(Stop::Kernel)
     }
 
     pub fn receive(self, request: &mut Inbound) -> Outcome<Message> {
         if request.flags & libc::MSG_ERRQUEUE != 0 {
-            return Err(Stop::Kernel);
+            return self.socket.receive_error(request).map(|()| request.message);
         }
         let may_wait = request.flags & libc::MSG_DONTWAIT == 0;
         match blocking::run(self.held, request, may_wait, request.has_begun)? {

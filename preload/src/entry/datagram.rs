@@ -333,6 +333,16 @@ pub(super) unsafe fn send_batch(
     )
 }
 
+/// `SIOCGSTAMP`, which writes seconds and then a count of `unit` nanoseconds.
+pub(super) unsafe fn last_arrival(fd: c_int, pointer: *mut [u64; 2], unit: u32) -> Option<isize> {
+    sys::call::call(|| {
+        let time = with_datagrams(fd, |held| held.socket.last_arrival())?;
+        let words = [time.as_secs(), (time.subsec_nanos() / unit).into()];
+        // SAFETY: see the hooks.
+        Ok(unsafe { memory::write(pointer, words) }.map(|()| 0)?)
+    })
+}
+
 /// `bind` or `connect`, whose real function is `real`.
 pub(super) unsafe fn set_address(
     fd: c_int,

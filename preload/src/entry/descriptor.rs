@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_ulong};
 use warmwire_ring::descriptor::{self as own, is_kept};
 
 use super::opening::made;
-use super::{checked, fail, is_claimed, memory};
+use super::{checked, datagram, fail, is_claimed, memory};
 use crate::calls::{descriptors, with_socket};
 use crate::descriptors::{ENTRIES, Reason};
 use crate::engine::{self, Process};
@@ -15,6 +15,10 @@ use crate::sys::{cancel, thread};
 
 const F_SETOWN_EX: c_int = 15;
 const FIOSETOWN: c_ulong = 0x8901;
+const SIOCGSTAMP: c_ulong = 0x8906;
+const SIOCGSTAMPNS: c_ulong = 0x8907;
+const SIOCGSTAMP_NEW: c_ulong = 0x8010_8906;
+const SIOCGSTAMPNS_NEW: c_ulong = 0x8010_8907;
 const SIOCSPGRP: c_ulong = 0x8902;
 const SIOCATMARK: c_ulong = 0x8905;
 
@@ -129,6 +133,8 @@ hooks! {
             libc::FIONCLEX => call(|| descriptors::make_inheritable(fd)),
             libc::FIOCLEX => None,
             FIOSETOWN | SIOCSPGRP | SIOCATMARK => expect_urgent_data(fd),
+            SIOCGSTAMP | SIOCGSTAMP_NEW => datagram::last_arrival(fd, argument.cast(), 1000),
+            SIOCGSTAMPNS | SIOCGSTAMPNS_NEW => datagram::last_arrival(fd, argument.cast(), 1),
             request => call(|| {
                 let length = with_socket(fd, |held| held.socket.queue_length(request))?;
                 Ok(memory::write(argument, length).map(|()| 0)?)

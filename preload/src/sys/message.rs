@@ -1,7 +1,7 @@
-//! Receiving a datagram from a kernel socket, with all that `recvmsg` tells of it.
+//! A kernel socket's datagrams, with their addresses and control messages.
 
 use std::ffi::c_int;
-use std::io::IoSliceMut;
+use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -57,6 +57,34 @@ pub fn receive(
         control_len: header.msg_controllen,
         flags: header.msg_flags,
     })
+}
+
+/// Never waits.
+pub fn send(
+    fd: RawFd,
+    buffers: &[IoSlice],
+    to: Option<SocketAddr>,
+    control: &[u8],
+    flags: c_int,
+) -> Result<usize> {
+    let name = to.map(SocketAddrAny::from);
+    let header = libc::msghdr {
+        msg_name: (name.as_ref()).map_or(std::ptr::null_mut(), |it| it.as_ptr().cast_mut().cast()),
+        msg_namelen: name.as_ref().map_or(0, SocketAddrAny::addr_len),
+        msg_iov: buffers.as_ptr().cast_mut().cast(),
+        msg_iovlen: buffers.len(),
+        msg_control: control.as_ptr().cast_mut().cast(),
+        msg_controllen: control.len(),
+        msg_flags: 0,
+    };
+    let flags = (flags | libc::MSG_DONTWAIT) as usize;
+    // SAFETY: an `IoSlice` is an `iovec`, and the kernel only reads what the header describes.
+    unsafe {
+        syscall(
+            libc::SYS_sendmsg,
+            [fd as usize, &raw const header as usize, flags],
+        )
+    }
 }
 
 /// When the datagram that was last received or peeked at arrived, on the wall clock. The first call

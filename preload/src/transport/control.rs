@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::io::{IoSliceMut, Read};
+use std::time::Duration;
 
 use libc::{SOL_SOCKET, cmsghdr};
 use warmwire_ring::Stamps;
@@ -27,6 +28,19 @@ pub fn messages(mut rest: &[u8]) -> impl Iterator<Item = Option<(c_int, c_int, &
 pub fn send_points(level: c_int, kind: c_int, data: &[u8]) -> Option<SendPoints> {
     let flags = u32::from_ne_bytes(data.try_into().ok()?);
     SendPoints::new(flags).filter(|_| Timestamps::is_timestamping(level, kind))
+}
+
+/// The software stamp among the messages that came with a datagram.
+pub fn software_stamp(control: &[u8]) -> Option<Duration> {
+    messages(control).flatten().find_map(|(level, kind, data)| {
+        let &[seconds, fraction] = data.as_chunks().0.first_chunk()?;
+        let is_micros = matches!(kind, libc::SO_TIMESTAMP | libc::SO_TIMESTAMP_NEW);
+        let nanos = u64::from_ne_bytes(fraction).wrapping_mul(if is_micros { 1000 } else { 1 });
+        let time = || Duration::new(u64::from_ne_bytes(seconds), nanos as u32);
+        Timestamps::is_option(level, kind)
+            .then(time)
+            .filter(|time| !time.is_zero())
+    })
 }
 
 /// The control messages of one receive, and its flags.

@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use libc::{
     IP_PKTINFO, IP_TOS, IP_TTL, IPV6_HOPLIMIT, IPV6_PKTINFO, IPV6_TCLASS, SOL_IP, SOL_IPV6,
@@ -30,6 +31,15 @@ pub trait DatagramSocket {
     /// Lets the datagrams leave that were not [the last](Outbound::is_last).
     fn flush(&self);
 
+    /// The ring has stayed full, so the real call will send the datagram.
+    fn note_left_to_kernel(&self, request: &Outbound);
+
+    /// A receive with `MSG_ERRQUEUE`, which never waits.
+    fn receive_error(&self, request: &mut Inbound) -> Outcome<()>;
+
+    /// `SIOCGSTAMP`.
+    fn last_arrival(&self) -> Outcome<Duration>;
+
     /// It may skip the kernel's queue unless it is `thorough`.
     fn receive(&self, request: &mut Inbound, thorough: bool) -> Outcome<Option<Blocked>>;
 }
@@ -39,6 +49,7 @@ pub struct Outbound<'a> {
     pub buffers: &'a [IoSlice<'a>],
     pub to: Option<SocketAddr>,
     pub flags: c_int,
+    pub control: &'a [u8],
     /// `None` if it has a control message that only the kernel can serve.
     pub overrides: Option<Overrides>,
     /// Whether its control messages are IPv6's, if it has any.
@@ -72,12 +83,13 @@ impl<'a> Outbound<'a> {
         buffers: &'a [IoSlice<'a>],
         to: Option<SocketAddr>,
         flags: c_int,
-        control: &[u8],
+        control: &'a [u8],
     ) -> Self {
         let mut request = Self {
             buffers,
             to,
             flags,
+            control,
             overrides: Some(Overrides::default()),
             controls_v6: None,
             is_last: true,
@@ -99,6 +111,7 @@ impl<'a> Outbound<'a> {
             overrides.interface = u32::from_ne_bytes(interface);
         };
         match (level, kind, data.len()) {
+            _ if control::send_points(level, kind, data).is_some() => return Some(()),
             (SOL_IP, IP_PKTINFO, 12) => name(word(4)?.into(), word(0)?),
             (SOL_IPV6, IPV6_PKTINFO, 20) => {
                 let source = IpAddr::from(*data.first_chunk::<16>()?).to_canonical();

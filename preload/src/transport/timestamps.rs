@@ -123,6 +123,11 @@ impl Timestamps {
         self.reports(SOF_TIMESTAMPING_RAW_HARDWARE, SOF_TIMESTAMPING_RX_HARDWARE)
     }
 
+    /// Whether an option would report the stamps of what is received.
+    pub fn may_report_arrivals(self) -> bool {
+        self.simple.is_some() || self.has(SOF_TIMESTAMPING_SOFTWARE | SOF_TIMESTAMPING_RAW_HARDWARE)
+    }
+
     /// Those of a send without a control message.
     pub fn send_points(self) -> SendPoints {
         SendPoints(self.flags & SEND_POINTS)

@@ -9,6 +9,7 @@ use libc::*;
 use rustix::net::sockopt;
 
 use crate::sys::kernel;
+use crate::transport::Timestamps;
 
 /// What libc lacks.
 const IP_LOCAL_PORT_RANGE: c_int = 51;
@@ -23,6 +24,9 @@ pub struct Options {
     pub reuses_port: bool,
     pub receive_timeout: Option<Duration>,
     pub reports_drops: bool,
+    pub timestamps: Timestamps,
+    /// `SO_SELECT_ERR_QUEUE`.
+    pub has_urgent_errors: bool,
     /// The address in `IP_MULTICAST_IF`.
     pub group_source: Option<Ipv4Addr>,
     /// `IPV6_MTU`.
@@ -76,6 +80,11 @@ impl Options {
                 self.receive_timeout = timeout.ok().flatten();
             }
             (SOL_SOCKET, SO_RXQ_OVFL) => self.reports_drops = number() != 0,
+            _ if Timestamps::is_option(level, name) => {
+                (self.timestamps).set(name, given(0).map_or(0, c_int::from_ne_bytes));
+                return self.timestamps.is_implemented();
+            }
+            (SOL_SOCKET, SO_SELECT_ERR_QUEUE) => self.has_urgent_errors = number() != 0,
             (SOL_SOCKET, SO_MARK) => for_kernel(0, number() != 0),
             (SOL_SOCKET, SO_DONTROUTE) => for_kernel(1, number() != 0),
             (SOL_SOCKET, SO_MAX_PACING_RATE) => for_kernel(2, number() != -1),
@@ -154,7 +163,6 @@ fn needs_nothing(level: c_int, name: c_int) -> bool {
             SO_LINGER,
             SO_NO_CHECK,
             SO_PRIORITY,
-            SO_SELECT_ERR_QUEUE,
             SO_ZEROCOPY,
         ],
         IPPROTO_IP => &[IP_FREEBIND, IP_BIND_ADDRESS_NO_PORT, IP_RECVERR_RFC4884],
@@ -175,7 +183,6 @@ fn is_switched_off(level: c_int, name: c_int, value: &[u8]) -> bool {
     let switches = [
         (SOL_UDP, UDP_CORK),
         (SOL_UDP, UDP_GRO),
-        (SOL_SOCKET, SO_TIMESTAMPING),
         (IPPROTO_IP, IP_TRANSPARENT),
         (IPPROTO_IP, IP_RECVOPTS),
         (IPPROTO_IPV6, IPV6_TRANSPARENT),

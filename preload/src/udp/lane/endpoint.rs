@@ -3,14 +3,14 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::net::SocketAddr;
 
-use libc::{EPOLLOUT, EPOLLWRBAND, EPOLLWRNORM};
+use libc::{EPOLLERR, EPOLLOUT, EPOLLPRI, EPOLLWRBAND, EPOLLWRNORM};
 use rustc_hash::FxHashMap;
 
 use super::queue::{Datagram, Queue};
 use crate::lane::Port;
 use crate::readiness::{READABLE, Waiters, Watches};
 use crate::sys::Instant;
-use crate::transport::Overrides;
+use crate::transport::{Departing, ErrorQueue, Overrides, SendPoints, Timestamps};
 use crate::udp::address::{End, Ip, scope_of};
 use crate::udp::wire::{Particulars, Template, UDP_HEADER};
 
@@ -21,6 +21,7 @@ pub struct Endpoint {
     pub queue: Queue,
     /// While the socket's steering changes: what has arrived, which the kernel may have queued too.
     pub doubtful: Option<Vec<Datagram>>,
+    pub errors: ErrorQueue,
     pub terms: Terms,
     pub watches: Watches,
     pub waiters: Waiters,
@@ -49,6 +50,8 @@ pub struct Terms {
     pub receive_buffer: usize,
     /// The kernel tells it of ICMP errors.
     pub hears_errors: bool,
+    /// Its error queue shows as `POLLPRI` too.
+    pub has_urgent_errors: bool,
 }
 
 /// The way to one address.
@@ -60,8 +63,9 @@ pub struct Path {
     pub overrides: Overrides,
     pub template: Template,
     pub longest_payload: usize,
-    /// It leads to a group, and holds only while this host has no member to loop back to.
-    pub loops: bool,
+    /// The fast path cannot use it. Its datagrams are stamped, or it leads to a group and holds only
+    /// while this host has no member to loop back to.
+    pub needs_socket: bool,
 }
 
 /// One datagram to send.
@@ -71,6 +75,16 @@ pub struct Letter<'a> {
     pub overrides: Overrides,
     pub buffers: &'a [IoSlice<'a>],
     pub len: usize,
+    pub stamp: Option<&'a StampRequest>,
+}
+
+/// The transmit timestamps that one datagram is to get.
+pub struct StampRequest {
+    pub wanted: Timestamps,
+    pub points: SendPoints,
+    pub id: u32,
+    /// Its socket's.
+    pub key: u32,
 }
 
 /// Why a datagram was not committed to the ring.
@@ -104,6 +118,7 @@ impl Endpoint {
         Self {
             queue: Queue::default(),
             doubtful: None,
+            errors: ErrorQueue::default(),
             terms,
             watches: Watches::default(),
             waiters: Waiters::default(),
@@ -123,10 +138,25 @@ impl Endpoint {
     /// With nothing to read, the kernel's socket reports the rest.
     #[inline]
     pub fn events(&self) -> u32 {
-        match self.queue.is_empty() {
-            true => 0,
-            false => READABLE | (EPOLLOUT | EPOLLWRNORM | EPOLLWRBAND) as u32,
+        const WRITABLE: u32 = (EPOLLOUT | EPOLLWRNORM | EPOLLWRBAND) as u32;
+        let readable = if self.queue.is_empty() {
+            0
+        } else {
+            READABLE | WRITABLE
+        };
+        match self.errors.is_empty() {
+            true => readable,
+            false => readable | WRITABLE | self.error_events(),
         }
+    }
+
+    pub fn error_events(&self) -> u32 {
+        (EPOLLERR
+            | if self.terms.has_urgent_errors {
+                EPOLLPRI
+            } else {
+                0
+            }) as u32
     }
 
     /// The first datagram, if that is the socket's next without a look at its other queues.
@@ -163,22 +193,23 @@ impl Endpoint {
         (self.last_path, self.paths) = (None, FxHashMap::default());
     }
 
-    /// Commits a datagram to the ring, which the caller must flush. `may_loop` says that the host's
-    /// memberships are as they were when the path was made.
+    /// Commits a datagram to the ring, which the caller must flush. `has_socket` says that the
+    /// caller has seen to what a path [needs](Path::needs_socket). True if the error queue has grown.
     #[inline(always)]
     pub fn send(
         &mut self,
         port: &mut Port,
         offloads_checksum: bool,
         letter: &Letter,
-        may_loop: bool,
-    ) -> Result<(), Unsent> {
+        has_socket: bool,
+    ) -> Result<bool, Unsent> {
         let path = match &self.last_path {
             Some(path) if path.destination == letter.to.ip => path,
             _ => self.paths.get(&letter.to.ip).ok_or(Unsent::NoPath)?,
         };
         let is_for_port = path.port.is_none_or(|port| port == letter.to.port);
-        if !is_for_port || path.overrides != letter.overrides || (path.loops && !may_loop) {
+        if !is_for_port || path.overrides != letter.overrides || (path.needs_socket && !has_socket)
+        {
             return Err(Unsent::NoPath);
         }
         if letter.len > path.longest_payload {
@@ -200,9 +231,16 @@ impl Endpoint {
         {
             tap.sent(room, len);
         }
+        let departing = (letter.stamp).map(|it| {
+            (
+                it.key,
+                Departing::new(it.wanted, it.points, it.id, &room[..len]),
+            )
+        });
         (port.ring).commit_datagram(len, path.template.len() - UDP_HEADER);
         (self.sent, self.has_answer) = (self.sent + 1, false);
-        Ok(())
+        let limit = self.terms.receive_buffer;
+        Ok(departing.is_some_and(|(key, frame)| self.errors.committed(port, key, frame, limit)))
     }
 }
 

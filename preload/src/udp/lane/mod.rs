@@ -5,21 +5,22 @@ mod queue;
 mod sorting;
 
 use std::net::IpAddr;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
-pub use endpoint::{Endpoint, Letter, Path, Terms, Unsent, scatter};
+pub use endpoint::{Endpoint, Letter, Path, StampRequest, Terms, Unsent, scatter};
 pub use queue::Datagram;
 use rustc_hash::{FxHashMap, FxHashSet};
 use sorting::Sorting;
 pub use sorting::{Member, Taker};
 use warmwire_host::stats::UdpCounters;
-use warmwire_ring::{DatagramRule, Received};
+use warmwire_ring::{DatagramRule, Received, Stamps};
 
 use super::address::Ip;
 use super::reassembly::Reassembly;
 use super::wire::{self, Envelope, Fault, Header, Packet, Shape};
-use crate::lane::{Guard, Lane, Port, Protocol};
-use crate::readiness::{Target, Watches};
+use crate::lane::{Guard, Lane, Port, Protocol, Ticket};
+use crate::readiness::{Target, Waiting, Watches};
 use crate::sys::{Instant, heap};
 
 /// The most datagrams that wait for the end of a change of steering, which takes about a millisecond.
@@ -46,6 +47,9 @@ pub struct Datagrams {
     pub needs_flush: bool,
 }
 
+/// When the lane took a frame in, and its stamps if the lane takes any.
+type Arrival = (Instant, Option<Stamps>);
+
 #[derive(Default)]
 struct Endpoints {
     /// By their sockets' keys.
@@ -62,7 +66,7 @@ impl Endpoints {
     }
 
     #[inline(always)]
-    fn deliver(&mut self, key: u32, header: &Header, arrived: Instant, payload: &[u8]) {
+    fn deliver(&mut self, key: u32, header: &Header, arrived: Arrival, payload: &[u8]) {
         let Some(Some(endpoint)) = self.all.get_mut(key as usize) else {
             return;
         };
@@ -75,9 +79,12 @@ impl Endpoints {
         } else {
             endpoint.terms.receive_buffer
         };
-        if !endpoint.queue.push(limit, header, arrived, payload) {
+        if !endpoint.queue.push(limit, header, arrived.0, payload) {
             self.counters.buffer_full += 1;
             return;
+        }
+        if let Some(stamps) = arrived.1 {
+            endpoint.queue.stamp_last(stamps);
         }
         endpoint.has_answer = true;
         if !endpoint.has_news && !(endpoint.waiters.is_empty() && endpoint.watches.is_empty()) {
@@ -88,11 +95,12 @@ impl Endpoints {
 }
 
 #[cold]
-fn set_aside(list: &mut Vec<Datagram>, header: &Header, arrived: Instant, payload: &[u8]) -> bool {
+fn set_aside(list: &mut Vec<Datagram>, header: &Header, arrived: Arrival, payload: &[u8]) -> bool {
     let has_room = list.len() < MOST_DOUBTFUL && !heap::is_short();
     list.extend(has_room.then(|| Datagram {
         header: *header,
-        arrived,
+        arrived: arrived.0,
+        stamps: arrived.1.unwrap_or_default(),
         drops: 0,
         payload: payload.to_vec(),
     }));
@@ -150,7 +158,8 @@ impl Datagrams {
 
     /// Queues a datagram that was in doubt.
     pub fn deliver(&mut self, key: u32, datagram: &Datagram) {
-        (self.endpoints).deliver(key, &datagram.header, datagram.arrived, &datagram.payload);
+        let arrived = (datagram.arrived, Some(datagram.stamps));
+        (self.endpoints).deliver(key, &datagram.header, arrived, &datagram.payload);
     }
 
     pub fn note_hidden(&mut self, rules: &[DatagramRule]) {
@@ -190,8 +199,24 @@ impl Datagrams {
         is_sound
     }
 
+    /// False if the frame is not UDP.
     #[inline(always)]
-    fn sort(&mut self, now: Instant, envelope: Envelope, body: &[u8], is_verified: bool) {
+    fn take(&mut self, now: Arrival, received: Received) -> bool {
+        match Packet::parse(received.frame) {
+            Err(Fault::NotUdp) => return false,
+            Err(fault) => self.count(fault),
+            Ok(packet) if !self.is_sound(packet.envelope.source) => {}
+            Ok(packet) if packet.shape == Shape::Plain => {
+                let is_verified = received.checksum_verified;
+                self.sort(now, packet.envelope, packet.body, is_verified);
+            }
+            Ok(packet) => self.on_unusual(now, &packet, received.frame),
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn sort(&mut self, now: Arrival, envelope: Envelope, body: &[u8], is_verified: bool) {
         let (header, payload) = match wire::open(envelope, body, is_verified) {
             Ok(datagram) => datagram,
             Err(fault) => return self.count(fault),
@@ -230,7 +255,7 @@ impl Datagrams {
     }
 
     #[cold]
-    fn on_unusual(&mut self, now: Instant, packet: &Packet, frame: &[u8]) {
+    fn on_unusual(&mut self, now: Arrival, packet: &Packet, frame: &[u8]) {
         let envelope = packet.envelope;
         match packet.shape {
             // A card's rule cannot leave these out, and the kernel has the other fragments.
@@ -241,7 +266,7 @@ impl Datagrams {
             }
             _ if self.sorting.members(envelope.destination).is_empty() => {}
             Shape::Fragment(fragment) => {
-                let time = Duration::from_nanos(now.as_nanos());
+                let time = Duration::from_nanos(now.0.as_nanos());
                 let whole = self.reassembly.add(time, envelope, fragment, packet.body);
                 (whole.into_iter()).for_each(|(first, body)| self.sort(now, first, &body, false));
             }
@@ -270,17 +295,25 @@ impl Datagrams {
 impl Protocol for Datagrams {
     #[inline(always)]
     fn receive(&mut self, now: Instant, received: Received) -> bool {
-        match Packet::parse(received.frame) {
-            Err(Fault::NotUdp) => return false,
-            Err(fault) => self.count(fault),
-            Ok(packet) if !self.is_sound(packet.envelope.source) => {}
-            Ok(packet) if packet.shape == Shape::Plain => {
-                let is_verified = received.checksum_verified;
-                self.sort(now, packet.envelope, packet.body, is_verified);
-            }
-            Ok(packet) => self.on_unusual(now, &packet, received.frame),
+        self.take((now, None), received)
+    }
+
+    fn receive_stamped(
+        &mut self,
+        now: Instant,
+        received: Received,
+        stamps: Stamps,
+        _: &mut Waiting,
+    ) -> bool {
+        self.take((now, Some(stamps)), received)
+    }
+
+    fn departed(&mut self, port: &mut Port, ticket: Ticket, hardware: NonZeroU64) {
+        if let Some(endpoint) = self.endpoint(ticket.key)
+            && (endpoint.errors).departed(ticket, hardware, endpoint.terms.receive_buffer)
+        {
+            self.announce_error(port, ticket.key);
         }
-        true
     }
 
     #[inline(always)]
@@ -318,6 +351,16 @@ impl Protocol for Datagrams {
 }
 
 impl Datagrams {
+    /// Tells an endpoint's watches and waiters that its error queue has grown.
+    pub fn announce_error(&mut self, port: &mut Port, key: u32) {
+        let target = self.target(key);
+        if let Some(endpoint) = self.endpoint(key) {
+            let events = endpoint.error_events();
+            endpoint.watches.notify(target, events, &mut port.waiting);
+            port.waiting.wakeups.take_from(&mut endpoint.waiters);
+        }
+    }
+
     #[inline(never)]
     fn announce_each(&mut self, port: &mut Port) {
         for at in 0..self.endpoints.with_news.len() {

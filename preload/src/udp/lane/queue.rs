@@ -1,5 +1,7 @@
 //! One socket's unread datagrams on one lane.
 
+use warmwire_ring::Stamps;
+
 use crate::sys::Instant;
 use crate::udp::wire::Header;
 
@@ -10,6 +12,8 @@ const KEPT_SLOTS: usize = 16;
 pub struct Datagram {
     pub header: Header,
     pub arrived: Instant,
+    /// Empty until its lane stamps.
+    pub stamps: Stamps,
     /// How many the queue had dropped by then.
     pub drops: u32,
     pub payload: Vec<u8>,
@@ -65,12 +69,20 @@ impl Queue {
         true
     }
 
+    /// For the datagram that was just pushed. A lane that has begun to stamp never stops, so no slot
+    /// keeps an older one's.
+    pub fn stamp_last(&mut self, stamps: Stamps) {
+        let at = (self.head + self.len - 1) & (self.slots.len() - 1);
+        self.slots[at].stamps = stamps;
+    }
+
     #[cold]
     fn grow(&mut self, header: &Header) {
         self.slots.rotate_left(std::mem::take(&mut self.head));
         let empty = Datagram {
             header: *header,
             arrived: Instant::default(),
+            stamps: Stamps::default(),
             drops: 0,
             payload: Vec::new(),
         };

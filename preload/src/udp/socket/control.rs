@@ -5,8 +5,8 @@ use std::net::IpAddr;
 
 use libc::*;
 
-use super::State;
 use super::hand_back::own_address;
+use super::{State, stamps};
 use crate::transport::Control;
 use crate::udp::UdpLane;
 use crate::udp::lane::Datagram;
@@ -23,6 +23,9 @@ impl State {
         let (port, index) = (datagram.header.destination_port, interface.to_ne_bytes());
         let (hops, class) = (c_int::from(envelope.hops), c_int::from(envelope.class));
         let drops = self.drops.wrapping_add(datagram.drops);
+        if self.options.timestamps.is_on() {
+            control.put_arrival(self.options.timestamps, stamps::arrival(datagram));
+        }
         if self.options.reports_drops && drops != 0 {
             control.put(SOL_SOCKET, SO_RXQ_OVFL, &drops.to_ne_bytes());
         }

@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_ulong};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET};
 use rustix::io::Result as IoResult;
@@ -70,6 +71,22 @@ impl DatagramSocket for UdpSocket {
         self.state.lock().flush();
     }
 
+    fn note_left_to_kernel(&self, request: &Outbound) {
+        if let Ok(mut state) = self.lock()
+            && let Ok(Some(stamp)) = state.stamp_request(request)
+        {
+            state.note_stamped(&stamp, None);
+        }
+    }
+
+    fn receive_error(&self, request: &mut Inbound) -> Outcome<()> {
+        Ok(self.lock()?.receive_error(request)?)
+    }
+
+    fn last_arrival(&self) -> Outcome<Duration> {
+        Ok(self.lock()?.last_arrival()?)
+    }
+
     fn receive(&self, request: &mut Inbound, thorough: bool) -> Outcome<Option<Blocked>> {
         Ok(self.lock()?.receive(request, thorough)?)
     }
@@ -130,12 +147,15 @@ impl State {
         let mut options = self.options.clone();
         let follow = |fd| apply(fd).map(|()| options.follow(fd, level, name, value));
         // An option such as a filter must not meet the datagrams that we hand back.
-        if !self.options.clone().follow(-1, level, name, value) {
+        let mut trial = self.options.clone();
+        if !trial.follow(-1, level, name, value) || self.would_miss_stamps(trial.timestamps.flags())
+        {
             self.hand_off(Reason::SocketOption.naming(OptionName(level, name)));
             return self.file.with_fd(apply);
         }
         self.file.with_fd(follow)?;
-        self.options = options;
+        let before = std::mem::replace(&mut self.options, options);
+        self.follow_timestamps(before.timestamps);
         match (level, name) {
             (
                 SOL_SOCKET,

@@ -12,6 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::sys::kernel;
 use crate::sys::message::{self, Message};
+use crate::transport::control::software_stamp;
 use crate::udp::address::End;
 use crate::udp::lane::Datagram;
 
@@ -107,11 +108,15 @@ pub fn strike_out(fd: RawFd, mark: usize, datagrams: &mut Vec<Datagram>) -> Resu
 /// An error is the socket's, and no longer pending.
 pub fn has_older(fd: RawFd, age: Duration) -> Result<bool> {
     let now = Duration::try_from(clock_gettime(ClockId::Realtime)).unwrap_or_default();
-    match peek(fd, &mut []) {
+    let mut control = [0; 128];
+    let first = match message::receive(fd, &mut [], &mut control, libc::MSG_PEEK) {
         Err(Errno::AGAIN) => return Ok(false),
         outcome => outcome?,
     };
+    // A socket with a timestamp option has it only in a message.
+    let stamp =
+        software_stamp(&control[..first.control_len]).or_else(|| message::last_stamp(fd).ok());
     // The kernel gives the present for a datagram without one.
-    let stamp = message::last_stamp(fd).ok().filter(|&stamp| stamp < now);
+    let stamp = stamp.filter(|&stamp| stamp < now);
     Ok(stamp.is_none_or(|stamp| now - stamp >= age))
 }

@@ -10,6 +10,7 @@ mod paths;
 mod receive;
 mod send;
 mod sharing;
+mod stamps;
 mod steering;
 
 use std::collections::BTreeMap;
@@ -87,6 +88,7 @@ pub struct State {
     /// Until when the kernel's queue is likely to have datagrams.
     mixed_until: Instant,
     holders: Option<Holders>,
+    stamping: stamps::Stamping,
     /// Without what its present endpoints have counted.
     received: ByPath,
     sent: ByPath,
@@ -156,6 +158,7 @@ impl UdpSocket {
             members_seen: 0,
             mixed_until: Instant::default(),
             holders: None,
+            stamping: Default::default(),
             received: ByPath::default(),
             sent: ByPath::default(),
             drops: 0,
@@ -208,6 +211,7 @@ impl State {
             is_v6: self.is_v6,
             peer: self.place.peer,
             receive_buffer: self.int_option(libc::SOL_SOCKET, libc::SO_RCVBUF) as usize,
+            has_urgent_errors: self.options.has_urgent_errors,
             hears_errors: queues_errors || self.place.peer.is_some_and(|it| !it.ip.is_multicast()),
         }
     }
@@ -227,6 +231,7 @@ impl State {
                 endpoint.terms = terms;
                 endpoint.forget_paths();
             }
+            self.start_stamping(locked.port());
             self.update_takers(&mut locked);
         }
     }
@@ -237,6 +242,7 @@ impl State {
         }
         let (terms, mut locked) = (self.terms(), lane.attached().lock_only());
         locked.add_endpoint(self.key, terms);
+        self.start_stamping(locked.port());
         self.lanes |= SourceSet::of(lane.index);
         self.copy_watches(&mut locked);
         if self.home.is_none() {

@@ -6,6 +6,7 @@ use warmwire_host::network::{Neighbour, Route, RouteQuery};
 
 use super::State;
 use super::binding::obey;
+use super::stamps::stamps_datagrams;
 use crate::lane::Host;
 use crate::transport::Overrides;
 use crate::udp::UdpLane;
@@ -149,7 +150,7 @@ impl State {
             overrides,
             longest_payload: (mtu + wire::ETHERNET).saturating_sub(template.len()),
             template,
-            loops,
+            needs_socket: loops || stamps_datagrams(self.options.timestamps.send_points()),
         };
         Ok((lane, path, (!is_group).then_some(route.next_hop)))
     }

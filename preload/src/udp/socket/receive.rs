@@ -13,7 +13,7 @@ use rustix::io::{Errno, Result};
 use warmwire_host::settings::Profile;
 
 use super::binding::BUSY;
-use super::{State, kernel_queue};
+use super::{State, kernel_queue, stamps};
 use crate::lane::Port;
 use crate::readiness::SourceSet;
 use crate::sys::outcome::Attempt;
@@ -153,7 +153,8 @@ impl State {
             Profile::Latency => Port::NEVER,
             _ => now + SLACK,
         };
-        self.set_trust(home, until, CREDIT);
+        let credit = if self.keeps_last_arrival() { 0 } else { CREDIT };
+        self.set_trust(home, until, credit);
     }
 
     fn set_trust(&self, lane: Option<u8>, until: Instant, credit: u32) {
@@ -165,7 +166,7 @@ impl State {
     }
 
     /// False if the lane has no datagram, or none that is surely the next if `must_be_sure`.
-    fn take(&self, lane: &UdpLane, request: &mut Inbound, must_be_sure: bool) -> bool {
+    fn take(&mut self, lane: &UdpLane, request: &mut Inbound, must_be_sure: bool) -> bool {
         let (mut locked, interface) = (lane.lock(), lane.interface.index);
         let Some(endpoint) = locked.endpoint(self.key) else {
             return false;
@@ -194,6 +195,7 @@ impl State {
             control_len,
             flags: flags | if copied < whole { MSG_TRUNC } else { 0 },
         };
+        self.note_arrival_time(|_| stamps::as_duration(stamps::arrival(datagram).software));
         if request.flags & MSG_PEEK == 0 {
             endpoint.consume();
         }
@@ -213,6 +215,7 @@ impl State {
             }
             outcome => outcome?,
         };
+        self.note_arrival_time(|state| state.file.with_fd(message::last_stamp));
         if let Some(now) = began {
             self.mixed_until = now + MIXED;
             self.set_trust(self.home, now, 0);

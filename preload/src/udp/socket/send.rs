@@ -14,7 +14,7 @@ use crate::sys::kernel;
 use crate::sys::outcome::{Attempt, Outcome, Stop};
 use crate::transport::{Outbound, Overrides};
 use crate::udp::UdpLane;
-use crate::udp::lane::{Letter, Locked, Terms, Unsent};
+use crate::udp::lane::{Letter, Locked, StampRequest, Terms, Unsent};
 
 const PLAIN_FLAGS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_CONFIRM;
 /// How often a sender that gets no answers asks the kernel for an ICMP error.
@@ -32,6 +32,7 @@ fn letter<'a>(
         overrides,
         buffers,
         len: buffers.iter().map(|buffer| buffer.len()).sum(),
+        stamp: None,
     })
 }
 
@@ -69,20 +70,25 @@ impl State {
             self.hand_off(Reason::Call.naming("MSG_MORE"));
             return Err(Stop::Kernel);
         }
-        let outcome = self.send_on_ring(request);
+        let stamp = self.stamp_request(request)?;
+        let mut outcome = self.send_on_ring(request, stamp.as_ref());
         if outcome == Err(Stop::Kernel) {
+            if let Some(stamp) = &stamp {
+                outcome = self.send_stamped_by_kernel(request, stamp);
+            }
             self.sent.kernel += 1;
             self.note_kernel_use();
         }
         outcome
     }
 
-    fn send_on_ring(&mut self, request: &Outbound) -> Outcome<usize> {
+    fn send_on_ring(&mut self, request: &Outbound, stamp: Option<&StampRequest>) -> Outcome<usize> {
         let terms = Terms {
             is_v6: self.is_v6,
             peer: self.place.peer,
             receive_buffer: 0,
             hears_errors: false,
+            has_urgent_errors: false,
         };
         let is_plain = request.flags & !PLAIN_FLAGS == 0 && self.options.kernel_sends == 0;
         let overrides = request.overrides.filter(|_| is_plain).ok_or(Stop::Kernel)?;
@@ -90,6 +96,7 @@ impl State {
         let letter = letter
             .filter(|it| !it.to.ip.get().is_loopback())
             .ok_or(Stop::Kernel)?;
+        let letter = Letter { stamp, ..letter };
         // The kernel heeds the control messages of the destination's family alone.
         if request
             .controls_v6
@@ -132,9 +139,15 @@ impl State {
         let outcome = endpoint.send(port, lane.capabilities.checksum, letter, true);
         datagrams.counters().sent += u64::from(outcome.is_ok());
         datagrams.needs_flush |= flushes || outcome.is_err();
+        if outcome == Ok(true) {
+            datagrams.announce_error(port, self.key);
+        }
         drop(locked);
+        if let Some(stamp) = letter.stamp.filter(|_| outcome.is_ok()) {
+            self.note_stamped(stamp, Some(lane.index));
+        }
         self.note_use(lane);
-        Ok(outcome)
+        Ok(outcome.map(drop))
     }
 
     pub(super) fn flush(&self) {

@@ -110,7 +110,9 @@ impl State {
 
     /// Takes up a shared socket again, if no other process holds it any more.
     pub(super) fn resume(&mut self) -> bool {
-        let may_resume = self.udp.open_host().is_some() && self.is_alone();
+        // Another holder may have used ids of timestamps, and the kernel does not say how many.
+        let has_ids = (self.options.timestamps).has(libc::SOF_TIMESTAMPING_OPT_ID);
+        let may_resume = self.udp.open_host().is_some() && self.is_alone() && !has_ids;
         if may_resume {
             (self.standing, self.holders, self.obstacle) = (Standing::Alone, None, None);
             // Another holder's send may have given it a port.
