@@ -9,7 +9,7 @@ use warmwire_ring::{Received, Stamps};
 
 use super::guard::Protocols;
 use super::{Lane, Port, Protocol, Tap};
-use crate::sys;
+use crate::sys::{self, Instant};
 
 #[derive(Default)]
 pub(super) struct Stamping {
@@ -58,6 +58,24 @@ impl Port {
         self.ring.stamp_departure(ticket.token()).then_some(ticket)
     }
 
+    /// The `now` with which a protocol gets the frame that the ring has just given.
+    #[inline(always)]
+    pub(super) fn time_for<P: Protocol + ?Sized>(&self, protocol: &P, now: Instant) -> Instant {
+        match protocol.is_poll_late(now) {
+            true => self.arrival().min(now),
+            false => now,
+        }
+    }
+
+    /// When that frame came, on the monotonic clock.
+    #[inline(never)]
+    fn arrival(&self) -> Instant {
+        (self.ring.received_stamps().software).map_or(Self::NEVER, |stamp| {
+            let age = sys::wall_nanos().saturating_sub(stamp.get());
+            Instant::from_nanos(sys::now().as_nanos().saturating_sub(age))
+        })
+    }
+
     pub fn set_tap(&mut self, tap: Option<Box<Tap>>) {
         self.is_observed = tap.is_some() || self.stamping.is_on;
         self.tap = tap;
@@ -100,9 +118,12 @@ pub(super) fn take_observed<P: Protocol>(
         tap.received(received.frame);
     }
     let stamps = (port.stamping.is_on).then(|| with_software(port.ring.received_stamps()));
-    let mut offer = |protocol: &mut dyn Protocol| match stamps {
-        Some(stamps) => protocol.receive_stamped(port.now, received, stamps, &mut port.waiting),
-        None => protocol.receive(port.now, received),
+    let mut offer = |protocol: &mut dyn Protocol| {
+        let now = port.time_for(protocol, port.now);
+        match stamps {
+            Some(stamps) => protocol.receive_stamped(now, received, stamps, &mut port.waiting),
+            None => protocol.receive(now, received),
+        }
     };
     let mut is_taken = offer(own);
     protocols.each_other(own, |other| is_taken = is_taken || offer(other));

@@ -57,8 +57,8 @@ impl State {
     pub fn poll<P: Protocol>(&mut self, own: &mut P) {
         self.port.now = sys::now();
         self.has_backlog = self.take_frame(own) && self.take_frames(own, BUDGET);
-        run_due_timers(own, &mut self.port);
-        (self.protocols).each_other(own, |other| run_due_timers(other, &mut self.port));
+        end_poll(own, &mut self.port, self.has_backlog);
+        (self.protocols).each_other(own, |it| end_poll(it, &mut self.port, self.has_backlog));
     }
 
     pub fn drain<P: Protocol>(&mut self, own: &mut P) {
@@ -96,17 +96,19 @@ impl State {
         let Some(received) = port.ring.receive() else {
             return false;
         };
+        let received = Received {
+            // SAFETY: the frame lies in the ring's buffers, and is ours until the ring is next asked for
+            // one or armed. Nothing below does either, or lends the ring to a protocol that has the frame.
+            frame: unsafe { &*std::ptr::from_ref(received.frame) },
+            checksum_verified: received.checksum_verified,
+        };
         if port.is_observed {
-            let received = Received {
-                // SAFETY: the frame lies in the ring's buffers, and is ours until the ring is next asked
-                // for one or armed. That function does neither, and lends the ring to none that has the frame.
-                frame: unsafe { &*std::ptr::from_ref(received.frame) },
-                checksum_verified: received.checksum_verified,
-            };
             stamping::take_observed(own, &mut self.protocols, port, received);
-        } else if !own.receive(now, received) {
+        } else if !own.receive(port.time_for(own, now), received) {
             let mut is_taken = false;
-            (self.protocols).each_other(own, |it| is_taken = is_taken || it.receive(now, received));
+            (self.protocols).each_other(own, |it| {
+                is_taken = is_taken || it.receive(port.time_for(it, now), received);
+            });
         }
         true
     }
@@ -160,11 +162,14 @@ impl State {
 }
 
 #[inline(always)]
-fn run_due_timers<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
+fn end_poll<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port, has_backlog: bool) {
     #[cold]
     fn run<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port, now: Instant) {
         protocol.run_timers(now);
         protocol.announce(port);
+    }
+    if !has_backlog {
+        protocol.note_ring_empty(port.now);
     }
     if protocol.next_deadline() <= port.now {
         run(protocol, port, port.now);

@@ -13,18 +13,23 @@ pub use queue::Datagram;
 use rustc_hash::{FxHashMap, FxHashSet};
 use sorting::Sorting;
 pub use sorting::{Member, Taker};
+use warmwire_host::settings::Profile;
 use warmwire_host::stats::UdpCounters;
-use warmwire_ring::{DatagramRule, Received, Stamps};
+use warmwire_ring::{Backend, DatagramRule, Received, Stamps};
 
 use super::address::Ip;
 use super::reassembly::Reassembly;
 use super::wire::{self, Envelope, Fault, Header, Packet, Shape};
 use crate::lane::{Guard, Lane, Port, Protocol, Ticket};
 use crate::readiness::{Target, Waiting, Watches};
+use crate::sys::settings::settings;
 use crate::sys::{Instant, heap};
 
 /// The most datagrams that wait for the end of a change of steering, which takes about a millisecond.
 const MOST_DOUBTFUL: usize = 1 << 16;
+
+/// After a longer gap between polls, a datagram's own stamp orders it among those of the kernel.
+const LATE_NANOS: u64 = 50_000;
 
 pub type Locked = Guard<'static, Datagrams>;
 
@@ -45,6 +50,9 @@ pub struct Datagrams {
     pub hops: FxHashSet<IpAddr>,
     /// Committed frames are to leave when the lane is unlocked.
     pub needs_flush: bool,
+    /// When the ring was last empty, and for how many nanoseconds a poll's time then serves for its frames'.
+    emptied: Instant,
+    punctual_for: u64,
 }
 
 /// When the lane took a frame in, and its stamps if the lane takes any.
@@ -120,6 +128,12 @@ impl Datagrams {
             known_source: None,
             hops: FxHashSet::default(),
             needs_flush: false,
+            emptied: Instant::default(),
+            // Only `packet` knows better, and that profile lets a ring overtake the kernel anyway.
+            punctual_for: match (lane.capabilities.backend, settings().profile) {
+                (Backend::Packet, profile) if profile != Profile::Latency => LATE_NANOS,
+                _ => u64::MAX,
+            },
         }
     }
 
@@ -314,6 +328,16 @@ impl Protocol for Datagrams {
         {
             self.announce_error(port, ticket.key);
         }
+    }
+
+    #[inline(always)]
+    fn is_poll_late(&self, now: Instant) -> bool {
+        now.as_nanos().wrapping_sub(self.emptied.as_nanos()) > self.punctual_for
+    }
+
+    #[inline(always)]
+    fn note_ring_empty(&mut self, now: Instant) {
+        self.emptied = now;
     }
 
     #[inline(always)]
