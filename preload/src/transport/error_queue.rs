@@ -148,8 +148,8 @@ impl ErrorQueue {
     /// Takes the card's stamp, if the ticket is this socket's.
     pub fn departed(&mut self, ticket: Ticket, hardware: NonZeroU64, limit: usize) -> bool {
         let place = self.awaited.iter().position(|(it, _)| *it == ticket);
-        // The card answers in order, so the frames before this one were lost.
-        let found = place.and_then(|place| self.awaited.drain(..=place).next_back());
+        // The members of a bond answer in any order.
+        let found = place.and_then(|place| self.awaited.remove(place));
         found.is_some_and(|(_, mut stamp)| {
             stamp.stamps.hardware = Some(hardware);
             self.push(stamp, limit)

@@ -78,6 +78,7 @@ trials! {
     udp_errors: trial("udp::errors");
     udp_waiting: trial("udp::waiting");
     udp_waiting_while_spinning: trial("udp::waiting").with("WARMWIRE_SPIN_US", "forever").only_on(Backend::Packet);
+    udp_timestamps: trial("udp::timestamps");
     udp_processes: trial("udp::processes");
     udp_multicast: trial("udp::multicast");
     udp_random: trial("udp::random");

@@ -1,6 +1,8 @@
 //! Hardware timestamps, from the model of a ConnectX. Its clock is not the system's, so each stamp
 //! shows whose it is.
 
+use std::net::UdpSocket;
+
 use libc::{
     SOF_TIMESTAMPING_OPT_ID, SOF_TIMESTAMPING_OPT_TSONLY, SOF_TIMESTAMPING_OPT_TX_SWHW,
     SOF_TIMESTAMPING_RAW_HARDWARE, SOF_TIMESTAMPING_RX_HARDWARE, SOF_TIMESTAMPING_RX_SOFTWARE,
@@ -14,7 +16,7 @@ use warmwire_harness::{PATIENCE, on_each_connectx, run, time_limit};
 
 use crate::{listener, program_source};
 
-on_each_connectx!(tcp_has_the_cards_stamps);
+on_each_connectx!(tcp_has_the_cards_stamps, udp_has_the_cards_stamps);
 
 const ROUNDS: usize = 20;
 const NUMBERED: u32 = SOF_TIMESTAMPING_OPT_ID | SOF_TIMESTAMPING_OPT_TSONLY;
@@ -85,6 +87,27 @@ fn over_tcp(cases: &[Case]) {
 
 fn tcp_has_the_cards_stamps() {
     over_tcp(&WITH_A_CLOCK);
+}
+
+fn udp_has_the_cards_stamps() {
+    let stage = Stage::client_on(Verbs).over_ipv6();
+    let server = (stage.server.enter(|| UdpSocket::bind(stage.address))).expect("a socket");
+    server.set_read_timeout(Some(PATIENCE)).expect("a timeout");
+    // So that the client knows its next hop.
+    let _listener = listener(&stage, &["serve"]);
+    drop(stage.connect());
+    for case in WITH_A_CLOCK {
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for _ in 0..ROUNDS {
+                    let mut bytes = [0; 64];
+                    let (len, client) = server.recv_from(&mut bytes).expect("a datagram");
+                    server.send_to(&bytes[..len], client).expect("an echo");
+                }
+            });
+            check(&stage, "udp", case, |round| round);
+        });
+    }
 }
 
 #[test]

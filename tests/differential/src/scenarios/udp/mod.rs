@@ -6,6 +6,7 @@ mod multicast;
 mod options;
 mod processes;
 mod random;
+mod timestamps;
 mod transfers;
 mod waiting;
 
@@ -13,13 +14,14 @@ pub use processes::resume;
 
 use crate::probe::scenario::Scenario;
 
-pub const GROUPS: [&[Scenario]; 8] = [
+pub const GROUPS: [&[Scenario]; 9] = [
     addresses::SCENARIOS,
     errors::SCENARIOS,
     multicast::SCENARIOS,
     options::SCENARIOS,
     processes::SCENARIOS,
     random::SCENARIOS,
+    timestamps::SCENARIOS,
     transfers::SCENARIOS,
     waiting::SCENARIOS,
 ];
