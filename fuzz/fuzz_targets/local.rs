@@ -6,7 +6,7 @@
 #[path = "../../preload/src/local/fuzzing.rs"]
 mod fuzzing;
 #[allow(dead_code)]
-#[path = "../../preload/src/local/ring.rs"]
+#[path = "../../preload/src/local/ring/mod.rs"]
 mod ring;
 
 mod sys {

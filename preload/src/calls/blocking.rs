@@ -9,6 +9,7 @@ use super::Held;
 use crate::descriptors::File;
 use crate::readiness::{self, Condition, KernelFds, SourceSet, Timeout};
 use crate::sys::outcome::{Outcome, Stop};
+use crate::sys::shared_futex::SharedFutex;
 use crate::sys::{self, kernel};
 use crate::transport::Blocked;
 
@@ -138,6 +139,11 @@ impl<O: Operation> Condition for Waiting<'_, O> {
 
     fn recheck(&self) -> Option<Duration> {
         (self.is_on_kernel() && self.operation.must_poll()).then_some(POLL_PERIOD)
+    }
+
+    fn futex(&self) -> Option<SharedFutex> {
+        let is_reading = O::EVENTS == libc::POLLIN && !self.is_on_kernel();
+        is_reading.then(|| self.held.socket.arm_futex())?
     }
 
     fn keep_warm(&self) {

@@ -39,7 +39,7 @@ pub fn socket(domain: c_int, kind: c_int, protocol: c_int) -> Outcome<usize> {
     } else if process.warm().is_none() {
         let local = Some(process.local as &dyn Transport).filter(serves);
         transport = local
-            .filter(|_| process.follows_same_host())
+            .filter(|_| process.follows_same_host() && process.local.admits())
             .ok_or(Stop::Kernel)?;
     }
     if heap::is_short() {

@@ -16,6 +16,8 @@ use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::pause::Paused;
 use crate::sys::{kernel, thread};
 
+const PLAIN_FLAGS: OFlags = OFlags::NONBLOCK.union(OFlags::RDWR);
+
 /// Makes the kernel carry whatever `fd` is. False if a connection could not be handed off.
 pub fn hand_off(fd: RawFd, reason: Reason) -> bool {
     hold(fd).map_or(true, |(process, open)| open.hand_off(process, reason))
@@ -167,19 +169,26 @@ pub fn make_inheritable(fd: RawFd) -> Outcome<usize> {
     Ok(0)
 }
 
-/// Changes the file status flags by the program's own call, `change`.
-pub fn change_flags(fd: RawFd, change: impl FnOnce(RawFd) -> Result<usize>) -> Outcome<usize> {
+/// Changes the file status flags by the program's own call, `change`. `new` are all the flags that
+/// it sets, if the caller knows them.
+pub fn change_flags(
+    fd: RawFd,
+    new: Option<OFlags>,
+    change: impl FnOnce(RawFd) -> Result<usize>,
+) -> Outcome<usize> {
     let (process, open) = hold(fd)?;
     // An ancestor that carried it would not know of the change.
     let (file, socket) = (open.file(), open.socket(process));
     let (result, flags) = file.with_fd(|fd| {
         let result = change(fd)?;
-        let flags = rustix::fs::fcntl_getfl(kernel::borrow(fd))?;
+        // The kernel may ignore any other flag.
+        let plain = new.filter(|&new| PLAIN_FLAGS.contains(new));
+        let flags = plain.map_or_else(|| rustix::fs::fcntl_getfl(kernel::borrow(fd)), Ok)?;
         file.set_nonblocking(flags.contains(OFlags::NONBLOCK));
         Ok((result, flags))
     })?;
     if let Some(socket) = socket {
-        if !(OFlags::NONBLOCK | OFlags::RDWR).contains(flags) {
+        if !PLAIN_FLAGS.contains(flags) {
             socket.note_altered();
         }
         socket.note_flags_changed();

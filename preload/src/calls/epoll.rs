@@ -41,7 +41,7 @@ pub fn control(set_fd: RawFd, operation: c_int, fd: RawFd, events: u32, data: u6
         return control_unknown_set(set_fd, operation, fd);
     };
     epoll.claim();
-    let change = Change {
+    let change = || Change {
         operation,
         watch: Watch::new(Arc::clone(&epoll.set), fd, events, data),
     };
@@ -52,7 +52,7 @@ pub fn control(set_fd: RawFd, operation: c_int, fd: RawFd, events: u32, data: u6
                 // A forked child may be using the listener for the first time.
                 process.warm();
             }
-            let outcome = held.socket.change_watch(&change);
+            let outcome = held.socket.change_watch(&change());
             process.serve_same_host();
             outcome
         }),
@@ -173,7 +173,7 @@ impl Wait {
             false => kept,
         };
         let _ = (set.real_waiters).fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
-        if kept > 0 || events.is_empty() || set.sources().is_empty() {
+        if kept > 0 || events.is_empty() || !set.has_had_source() {
             return Some(kept);
         }
         let spent = sys::now().saturating_duration_since(real.began);

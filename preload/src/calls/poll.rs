@@ -15,12 +15,14 @@ use crate::descriptors::{ENTRIES, Entry};
 use crate::engine::{Open, Process};
 use crate::readiness::{Condition, KernelFds, READABLE, SourceSet, multiplex};
 use crate::sys::outcome::{Outcome, Stop};
+use crate::sys::shared_futex::SharedFutex;
 use crate::sys::signals::WaitMask;
 use crate::sys::{kernel, thread};
 use crate::transport::{Polled, TAKE_OVERS};
 
 /// Reported whether the program asks for them or not.
 const ALWAYS: i16 = libc::POLLERR | libc::POLLHUP;
+const WRITABLE: i16 = libc::POLLOUT | libc::POLLWRNORM;
 
 /// Counts the ready descriptors.
 pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>, mask: &mut WaitMask) -> Outcome<usize> {
@@ -163,6 +165,15 @@ impl Condition for AnyReady<'_> {
 
     fn has_kernel_part(&self) -> bool {
         !self.kernel.is_empty()
+    }
+
+    fn futex(&self) -> Option<SharedFutex> {
+        match *self.fds {
+            [pollfd { fd, events, .. }] if events & WRITABLE == 0 && self.kernel.is_empty() => {
+                self.process.table.hold(fd)?.own_socket()?.arm_futex()
+            }
+            _ => None,
+        }
     }
 
     fn keep_warm(&self) {

@@ -93,7 +93,10 @@ fn control(
         _ if is_hidden(fd) => fail(libc::EBADF),
         _ if !is_claimed(fd) => None,
         libc::F_SETOWN | F_SETOWN_EX => expect_urgent_data(fd),
-        libc::F_SETFL => call(|| descriptors::change_flags(fd, |fd| checked(real(fd)))),
+        libc::F_SETFL => {
+            let new = Some(rustix::fs::OFlags::from_bits_retain(argument as u32));
+            call(|| descriptors::change_flags(fd, new, |fd| checked(real(fd))))
+        }
         libc::F_SETFD if argument as c_int & libc::FD_CLOEXEC == 0 => {
             call(|| descriptors::make_inheritable(fd))
         }
@@ -129,7 +132,7 @@ hooks! {
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_int) -> c_int where is_claimed(fd) => {
         // The kernel reads only 32 bits of it.
         match c_ulong::from(request as u32) {
-            libc::FIONBIO | libc::FIOASYNC => call(|| descriptors::change_flags(fd, |fd| checked(ioctl::real(fd, request, argument)))),
+            libc::FIONBIO | libc::FIOASYNC => call(|| descriptors::change_flags(fd, None, |fd| checked(ioctl::real(fd, request, argument)))),
             libc::FIONCLEX => call(|| descriptors::make_inheritable(fd)),
             libc::FIOCLEX => None,
             FIOSETOWN | SIOCSPGRP | SIOCATMARK => expect_urgent_data(fd),

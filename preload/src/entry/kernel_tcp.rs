@@ -78,13 +78,18 @@ pub(super) fn around_listen(fd: c_int, listen: impl FnOnce() -> isize) -> isize 
 }
 
 /// Takes note of the real `accept`'s result, and gives it back.
-pub(super) fn accepted(listener: c_int, fd: c_int, flags: c_int) -> isize {
+pub(super) fn accepted(
+    listener: c_int,
+    fd: c_int,
+    flags: c_int,
+    peer: impl FnOnce() -> Option<SocketAddr>,
+) -> isize {
     let origin = Origin::of(listener);
     if fd < 0 || (origin == Origin::NotTcp && !ENTRIES.is_known(listener)) {
         made(fd);
     } else if startup::is_done()
         && engine::is_active()
-        && aside(|| same_host::after_accept(listener, fd, flags)) == Some(true)
+        && aside(|| same_host::after_accept(listener, fd, flags, peer())) == Some(true)
     {
         Origin::UsedTcp.record(fd);
     } else if engine::is_active() && (ENTRIES.is_used() || totals::descriptor().is_some()) {

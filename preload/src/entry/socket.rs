@@ -10,7 +10,7 @@ use super::datagram::{self, is_datagram};
 use super::opening::made;
 use super::{checked, errno, is_claimed, kernel_tcp, memory, real, startup};
 use crate::calls::{connection, with_socket};
-use crate::descriptors::Origin;
+use crate::descriptors::{ENTRIES, Origin};
 use crate::engine;
 use crate::sys::call::{call, cancellable};
 use crate::sys::outcome::{Outcome, Stop};
@@ -39,6 +39,26 @@ unsafe fn take(
         false => unsafe { memory::write_address(peer, address, len) },
     };
     is_claimed(fd).then(|| cancellable(|| connection::accept(fd, flags, deliver)))?
+}
+
+/// Makes the `real` call. The peer's address is known afterwards if the program had room for it.
+unsafe fn take_from_kernel(
+    fd: c_int,
+    pointer: *mut sockaddr,
+    len: *mut socklen_t,
+    flags: c_int,
+    real: impl FnOnce() -> c_int,
+) -> isize {
+    let is_wanted = !pointer.is_null() && ENTRIES.is_known(fd);
+    // SAFETY: see the hooks.
+    let read_len = || is_wanted.then(|| unsafe { memory::read(len) }.ok())?;
+    let (room, new) = (read_len(), real());
+    let peer = || {
+        let len = read_len().filter(|&len| Some(len) <= room)?;
+        // SAFETY: the kernel has just written those bytes.
+        unsafe { address(pointer, len) }.ok()?
+    };
+    kernel_tcp::accepted(fd, new, flags, peer)
 }
 
 /// Unlike `getpeername`, `SO_PEERNAME` refuses room to spare.
@@ -122,10 +142,10 @@ hooks! {
         Some(kernel_tcp::around_listen(fd, || ours().unwrap_or_else(|| listen::real(fd, backlog) as isize)))
     }
     fn accept(fd: c_int, address: *mut sockaddr, len: *mut socklen_t) -> c_int where true => {
-        take(fd, address, len, 0).or_else(|| Some(kernel_tcp::accepted(fd, accept::real(fd, address, len), 0)))
+        take(fd, address, len, 0).or_else(|| Some(take_from_kernel(fd, address, len, 0, || accept::real(fd, address, len))))
     }
     fn accept4(fd: c_int, address: *mut sockaddr, len: *mut socklen_t, flags: c_int) -> c_int where true => {
-        take(fd, address, len, flags).or_else(|| Some(kernel_tcp::accepted(fd, accept4::real(fd, address, len, flags), flags)))
+        take(fd, address, len, flags).or_else(|| Some(take_from_kernel(fd, address, len, flags, || accept4::real(fd, address, len, flags))))
     }
     fn shutdown(fd: c_int, how: c_int) -> c_int where is_claimed(fd) => {
         call(|| with_socket(fd, |held| held.socket.shutdown(direction(how)?)).map(|()| 0))

@@ -12,6 +12,8 @@ use crate::sys::sync::Arc;
 /// Far below Linux's default limit of 65,530 mappings.
 const MOST: u64 = 4096;
 const SHARE_OF_OPEN_FILES: u64 = 8;
+/// The first connection costs about a dozen descriptors.
+const LEAST_OPEN_FILES: u64 = 128;
 /// Under `ulimit -v`, this much is left to the program.
 const SPARE_ADDRESS_SPACE: usize = 256 << 20;
 
@@ -27,7 +29,8 @@ pub struct Budgeted {
 impl Budget {
     pub fn has_room(&self) -> bool {
         let files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-        Arc::strong_count(&self.0) as u64 <= MOST.min(files / SHARE_OF_OPEN_FILES)
+        files >= LEAST_OPEN_FILES
+            && Arc::strong_count(&self.0) as u64 <= MOST.min(files / SHARE_OF_OPEN_FILES)
             && !heap::is_short()
             && (getrlimit(Resource::As).current.is_none()
                 || heap::has_address_space(SPARE_ADDRESS_SPACE))

@@ -199,6 +199,7 @@ impl Followed {
     }
 
     fn examine(&mut self, local: &Local) -> Result<Flow, Reason> {
+        local.churn.lock().note_busy();
         self.check_options()?;
         let flow = self
             .file

@@ -38,6 +38,8 @@ impl Memory for &Small {
     fn trim(&self) {
         self.bytes.borrow_mut()[Self::RESIDENT..].fill(0);
     }
+
+    fn wake_futex(&self) {}
 }
 
 struct Run<'a> {
@@ -90,6 +92,7 @@ impl Run<'_> {
             220..230 => self.writer.trim()?,
             230..235 => self.reader.arm(),
             235..240 => self.writer.arm(),
+            240..245 => _ = self.reader.arm_futex(),
             252.. => self.scribble(step, value),
             _ => {}
         }

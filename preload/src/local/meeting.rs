@@ -6,7 +6,7 @@
 //!
 //! 1. The caller binds a random name, marks its TCP socket with that, and connects.
 //! 2. The listener checks that the peer's TCP socket has the mark of the name that called. Only then
-//!    does it mark its own socket alike, and send the memory.
+//!    does it mark its own socket with the answer to that, and send the memory.
 //! 3. The caller checks the listener's mark. Its socket has connected only once, so the memory has
 //!    come straight from the peer.
 //!
@@ -28,6 +28,8 @@ use crate::sys::{self, channel};
 /// that two versions that differ never meet.
 const PREFIX: &str = "warmwire/1/";
 const MARKED: u64 = 1 << 63;
+/// Set in the listener's mark. That may outlast the caller's name, so it must never prove a caller.
+const ANSWER: u64 = 1;
 /// Impostors that one step turns away.
 const CALLERS: i32 = 4;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
@@ -72,9 +74,9 @@ fn meeting_place(flow: &Flow) -> Result<SocketAddrUnix> {
 fn mark_of(caller: &SocketAddrUnix) -> Option<u64> {
     let name = str::from_utf8(caller.abstract_name()?).ok()?;
     let mark = u64::from_str_radix(name.strip_prefix(PREFIX)?, 16).ok()?;
-    // Another spelling of the number would be another name. All ones is a socket with no mark.
+    // Another spelling of the number would be another name. A socket with no mark has all ones.
     let is_canonical = address(format_args!("{mark:x}")).ok()? == *caller;
-    (is_canonical && mark & MARKED != 0 && mark != u64::MAX).then_some(mark)
+    (is_canonical && mark & (MARKED | ANSWER) == MARKED).then_some(mark)
 }
 
 /// Listens or calls, for the TCP socket `fd`.
@@ -99,10 +101,10 @@ fn call(
     socket: Budgeted,
     place: &SocketAddrUnix,
 ) -> Result<Progress> {
-    if let Err(reason) = local.policy.check_firewall(flow) {
+    if let Err(reason) = local.policy.check_move(flow) {
         return Ok(Progress::Refused(reason));
     }
-    let mark = (u64::from_ne_bytes(sys::random_bytes()?) | MARKED) & !1;
+    let mark = (u64::from_ne_bytes(sys::random_bytes()?) | MARKED) & !ANSWER;
     net::bind(&socket, &address(format_args!("{mark:x}"))?)?;
     kernel_socket::set_mark(fd, Some(mark))?;
     let (outcome, mark) = (net::connect(&socket, place), Some(mark));
@@ -148,7 +150,7 @@ impl Meeting {
                 continue;
             };
             drop(self);
-            return match local.policy.check_firewall(flow) {
+            return match local.policy.check_move(flow) {
                 Ok(()) => {
                     offer(local, fd, channel, mark).map_or_else(Progress::Failed, Progress::Met)
                 }
@@ -165,7 +167,7 @@ impl Meeting {
         };
         let _ = kernel_socket::set_mark(fd, None);
         let take = || {
-            let is_proved = |_: &_| local.peer_mark(fd, flow) == Some(mark);
+            let is_proved = |_: &_| local.peer_mark(fd, flow) == Some(mark | ANSWER);
             let file = files?.pop().filter(is_proved).ok_or(Errno::ACCESS)?;
             let [incoming, outgoing] = memory::map(&file)?;
             Ok(Met {
@@ -184,7 +186,7 @@ fn offer(local: &Local, fd: RawFd, channel: OwnedFd, mark: u64) -> Result<Met> {
     let (channel, file) = (local.budget.keep(channel)?, memory::create()?);
     let bytes_read = kernel_socket::bytes_read(fd).ok_or(Errno::AGAIN)?;
     let [outgoing, incoming] = memory::map(&file)?;
-    kernel_socket::set_mark(fd, Some(mark))?;
+    kernel_socket::set_mark(fd, Some(mark | ANSWER))?;
     channel::send(channel.as_fd(), &[0], &[file.as_fd()])
         .inspect_err(|_| _ = kernel_socket::set_mark(fd, None))?;
     Ok(Met {
@@ -208,6 +210,7 @@ mod tests {
             "80000000000000AA",
             "+80000000000000aa",
             "aa",
+            "80000000000000ab",
             "ffffffffffffffff",
         ] {
             assert_eq!(mark(other), None, "{other}");

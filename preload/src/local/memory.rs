@@ -11,6 +11,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::ring::{Memory, Word};
+use crate::sys::shared_futex::SharedFutex;
 use crate::sys::sync::AtomicU64;
 
 const PAGE: usize = 4096;
@@ -109,6 +110,11 @@ impl Memory for Region {
         let start = self.bytes(Self::RESIDENT, 0).cast();
         // SAFETY: the pages are ours, and read as zeroes afterwards.
         let _ = unsafe { mm::madvise(start, REGION - PAGE, Advice::LinuxRemove) };
+    }
+
+    #[inline(never)]
+    fn wake_futex(&self) {
+        SharedFutex::wake_all(self.word(Word::Reader));
     }
 }
 

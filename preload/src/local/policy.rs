@@ -13,12 +13,16 @@ use crate::descriptors::Reason;
 use crate::lane::Host;
 use crate::sys::settings::settings;
 use crate::sys::sync::Mutex;
-use crate::sys::{self, Instant};
+use crate::sys::{self, Instant, io_uring};
 
 /// How often a process without an engine reads the host's addresses, at most.
 const ADDRESS_LIFETIME: Duration = Duration::from_secs(1);
 /// The index of `lo` in every namespace.
 const LOOPBACK: u32 = 1;
+/// Behind a firewall that we cannot read, a connection returns to the kernel after this long, so that
+/// a ban acts. Each other connection adds to that, which keeps the moves under 5% of a core.
+const STAY: Duration = Duration::from_secs(2);
+const STAY_PER_CONNECTION: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub struct Policy {
@@ -32,6 +36,8 @@ pub struct Policy {
     network: Mutex<Option<Network>>,
     /// The version of its rules that the connections were last held against.
     reviewed: AtomicU64,
+    /// There are signs of a firewall, but the process may not read its rules.
+    has_hidden_firewall: AtomicBool,
 }
 
 impl Policy {
@@ -89,8 +95,12 @@ impl Policy {
         })
     }
 
-    /// Fails if a rule could act on the flow's later packets.
-    pub fn check_firewall(&self, flow: &Flow) -> Result<(), Reason> {
+    /// The checks that are too costly until the peer has turned out to be preloaded.
+    pub fn check_move(&self, flow: &Flow) -> Result<(), Reason> {
+        // We would not see its requests, which would miss the bytes in a ring.
+        if io_uring::is_built_in() {
+            return Err(Reason::IoUring);
+        }
         match self.open_host() {
             _ if settings().bypass_firewall => {}
             Some(host) => host.refresh_network(),
@@ -99,12 +109,12 @@ impl Policy {
         self.judge(flow)
     }
 
-    /// The same, by the rules as they were last read.
+    /// Fails if a rule, as they were last read, could act on the flow's later packets.
     pub fn judge(&self, flow: &Flow) -> Result<(), Reason> {
         if settings().bypass_firewall {
             return Ok(());
         } else if let Some(host) = self.open_host() {
-            return judge(&mut host.network.lock(), flow);
+            return self.judge_by(&mut host.network.lock(), flow);
         }
         let mut slot = self.network.lock();
         let network = match &mut *slot {
@@ -113,7 +123,21 @@ impl Policy {
                 Reason::Firewall.naming(format_args!("it cannot be read: {error}"))
             })?),
         };
-        judge(network, flow)
+        self.judge_by(network, flow)
+    }
+
+    /// Docker and ufw leave the signs of a firewall on most hosts, and let loopback alone. So where
+    /// the rules cannot be read, the packets that have just passed count as their consent for a while.
+    fn judge_by(&self, network: &mut Network, flow: &Flow) -> Result<(), Reason> {
+        let verdict = judge(network, flow);
+        let is_hidden = verdict.is_err() && !network.has_read_firewall();
+        self.has_hidden_firewall.store(is_hidden, Relaxed);
+        if is_hidden { Ok(()) } else { verdict }
+    }
+
+    /// How long a connection that has just been judged may stay in shared memory, beside so many others.
+    pub fn longest_stay(&self, others: usize) -> Option<Duration> {
+        (self.has_hidden_firewall.load(Relaxed)).then(|| STAY + STAY_PER_CONNECTION * others as u32)
     }
 
     /// Without an engine: what becomes readable when the firewall may have changed. Nothing tells a

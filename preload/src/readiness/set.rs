@@ -123,6 +123,10 @@ impl EpollSet {
         SourceSet(self.sources.load(SeqCst))
     }
 
+    pub fn has_had_source(&self) -> bool {
+        !self.sources().is_empty() || self.has_lost_source.load(SeqCst)
+    }
+
     /// Notes that the set is waited on through the kernel, and makes the kernel's answer true.
     pub fn expose(&self, sources: &Sources) -> SourceSet {
         self.is_exposed.store(true, SeqCst);

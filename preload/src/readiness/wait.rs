@@ -10,11 +10,15 @@ use super::source::count;
 use super::spin::Spinner;
 use super::{SourceSet, Sources};
 use crate::sys::outcome::{Outcome, Restart, Stop};
+use crate::sys::shared_futex::SharedFutex;
 use crate::sys::signals::WaitMask;
 use crate::sys::{self, cancel, thread};
 
 /// How often a spinning thread looks at the kernel's descriptors.
 const KERNEL_PERIOD: Duration = Duration::from_micros(20);
+/// A sleep on a peer's futex costs far less than one on descriptors, but misses what the kernel and
+/// other threads announce. So a wait has at most one, of this length.
+const FUTEX_SLEEP: Duration = Duration::from_millis(10);
 
 pub type KernelFds = SmallVec<[pollfd; 8]>;
 
@@ -36,6 +40,11 @@ pub trait Condition {
 
     /// How soon to check again, for a change that nothing announces.
     fn recheck(&self) -> Option<Duration> {
+        None
+    }
+
+    /// A word that the one peer it waits for will change, if nothing else is likely to end the wait.
+    fn futex(&self) -> Option<SharedFutex> {
         None
     }
 
@@ -118,11 +127,19 @@ pub fn until<C: Condition>(
             thread.allow_pause();
             now = polling.poll().unwrap_or_else(sys::now);
         } else {
-            has_slept = true;
             (polling.sources()).for_each(|source| count(&source.counts().sleeps));
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
+            if !std::mem::replace(&mut has_slept, true)
+                && let Some(futex) = condition.futex()
+            {
+                // Another thread must watch the sources meanwhile.
+                polling = Polling::default();
+                futex.wait(left.map_or(FUTEX_SLEEP, |left| left.min(FUTEX_SLEEP)));
+                (thorough, now) = (true, sys::now());
+                continue;
+            }
             let mut fds = KernelFds::new();
             condition.kernel_fds(&mut fds);
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
             let recheck = condition.recheck();
             let limit = left.into_iter().chain(recheck).min();
             thorough = cancel::shielded(|| polling.sleep(thread, fds, limit))? || recheck.is_some();

@@ -314,14 +314,21 @@ pub fn send(fd: RawFd, buffers: &[IoSlice], flags: c_int) -> Result<usize> {
     use rustix::net::{SendFlags, sendmsg};
     let flags = (flags | libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as u32;
     let flags = SendFlags::from_bits_retain(flags);
-    sendmsg(borrow(fd), buffers, &mut Default::default(), flags)
+    match buffers {
+        // That spares the kernel a message header.
+        [only] => rustix::net::send(borrow(fd), only, flags),
+        _ => sendmsg(borrow(fd), buffers, &mut Default::default(), flags),
+    }
 }
 
 /// Receives what the socket has now.
 pub fn receive(fd: RawFd, buffers: &mut [IoSliceMut], flags: c_int) -> Result<usize> {
     use rustix::net::{RecvFlags, recvmsg};
     let flags = RecvFlags::from_bits_retain((flags | libc::MSG_DONTWAIT) as u32);
-    Ok(recvmsg(borrow(fd), buffers, &mut Default::default(), flags)?.bytes)
+    Ok(match buffers {
+        [only] => rustix::net::recv(borrow(fd), &mut **only, flags)?.0,
+        _ => recvmsg(borrow(fd), buffers, &mut Default::default(), flags)?.bytes,
+    })
 }
 
 /// Drops up to `len` of the bytes that a TCP socket has now.

@@ -17,6 +17,7 @@ pub mod objects;
 pub mod outcome;
 pub mod pause;
 pub mod settings;
+pub mod shared_futex;
 pub mod shared_words;
 pub mod signals;
 pub mod sync;

@@ -15,6 +15,7 @@ use super::{DatagramSocket, Receiving, SendPoints, Sending, StampReport, Timesta
 use crate::descriptors::{File, Reason};
 use crate::readiness::{Change, EpollSet, SourceSet, Watches};
 use crate::sys::outcome::Outcome;
+use crate::sys::shared_futex::SharedFutex;
 use crate::sys::sync::Arc;
 
 /// A method that gives `Some(Blocked)` has arranged for the calling thread to be woken when it is
@@ -56,6 +57,11 @@ pub trait Socket: Send + Sync {
 
     /// How many bytes [`send`](Self::send) would take now, at least. `usize::MAX` if only the kernel knows.
     fn send_room(&self) -> Outcome<usize>;
+
+    /// For a thread that has found nothing to read: a word that the peer will change, and wake, with its next bytes.
+    fn arm_futex(&self) -> Option<SharedFutex> {
+        None
+    }
 
     /// Serves a whole `sendfile` without a copy, or declines.
     fn send_file(&self, _file: RawFd, _start: u64, _count: usize) -> Option<Outcome<usize>> {
@@ -130,9 +136,9 @@ pub trait Socket: Send + Sync {
         false
     }
 
-    /// Gives up a socket that the kernel still has all of, so that another transport can follow it.
-    /// Its watches stay in the kernel's sets.
-    fn release(&self) -> Option<Watches> {
+    /// Gives up a socket that the kernel still has all of, so that another transport can follow its
+    /// connection with a peer on this host. Its watches stay in the kernel's sets.
+    fn release(&self, _peer: SocketAddr) -> Option<Watches> {
         None
     }
 

@@ -12,6 +12,7 @@ use crate::descriptors::{Entry, File, Reason};
 use crate::readiness::Watch;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::{cancel, heap, kernel};
+use crate::tcp::attributes::Attributes;
 use crate::tcp::lane::{Refusal, TcpLane};
 use crate::tcp::source_port::{self, SourcePort};
 use crate::tcp::{Tcp, listener};
@@ -211,31 +212,7 @@ fn send_syn(tcp: &Tcp, fresh: &mut Fresh, given: SocketAddr) -> Result<(), Refus
         return Err(Reason::Memory.into());
     }
     let options = attributes.options().towards(remote);
-    let own_scope = attributes
-        .source_port
-        .as_ref()
-        .and_then(|it| scope(it.address));
-    let scope = scope(given).filter(|_| is_link_local(given));
-    let query = RouteQuery {
-        destination: remote.ip(),
-        source: match binding {
-            Binding::None => None,
-            Binding::Deferred(address) => Some(address.ip()),
-            Binding::Real => Some(
-                attributes
-                    .source_port
-                    .as_ref()
-                    .ok_or(Reason::OwnPort)?
-                    .address
-                    .ip(),
-            ),
-        },
-        interface: match (attributes.options().device.or(own_scope), scope) {
-            (Some(device), Some(scope)) if device != scope => return Err(Reason::NoRoute.into()),
-            (device, scope) => device.or(scope),
-        },
-        tos: options.traffic_class,
-    };
+    let query = route_query(attributes, binding, given)?;
     let (lane, route) = tcp.route(remote, &query)?;
     let (mut locked, id) = match &mut attributes.source_port {
         Some(own) => own.connect(tcp, (lane, &route), remote, &options)?,
@@ -252,6 +229,49 @@ fn send_syn(tcp: &Tcp, fresh: &mut Fresh, given: SocketAddr) -> Result<(), Refus
     state.add(port, id, attributes, true);
     locked.tidy_ready_lists();
     Ok(())
+}
+
+fn route_query(
+    attributes: &Attributes,
+    binding: &Binding,
+    given: SocketAddr,
+) -> Result<RouteQuery, Reason> {
+    let remote = SocketAddr::new(given.ip().to_canonical(), given.port());
+    let own_scope = attributes
+        .source_port
+        .as_ref()
+        .and_then(|it| scope(it.address));
+    let scope = scope(given).filter(|_| is_link_local(given));
+    Ok(RouteQuery {
+        destination: remote.ip(),
+        source: match binding {
+            Binding::None => None,
+            Binding::Deferred(address) => Some(address.ip()),
+            Binding::Real => Some(
+                attributes
+                    .source_port
+                    .as_ref()
+                    .ok_or(Reason::OwnPort)?
+                    .address
+                    .ip(),
+            ),
+        },
+        interface: match (attributes.options().device.or(own_scope), scope) {
+            (Some(device), Some(scope)) if device != scope => return Err(Reason::NoRoute),
+            (device, scope) => device.or(scope),
+        },
+        tos: attributes.options().towards(remote).traffic_class,
+    })
+}
+
+/// Policy, or `SO_BINDTODEVICE`, can send even the host's own addresses over a wire.
+pub fn would_leave_host(tcp: &Tcp, socket: &Unconnected, given: SocketAddr) -> bool {
+    let is_routed = |query| {
+        tcp.open_host()
+            .is_some_and(|host| host.route(&query).is_ok())
+    };
+    !given.ip().to_canonical().is_loopback()
+        && route_query(&socket.attributes, &socket.binding, given).is_ok_and(is_routed)
 }
 
 pub fn finish(socket: &TcpSocket) -> Outcome<Option<Blocked>> {

@@ -213,9 +213,12 @@ impl Socket for TcpSocket {
         sharing::lend(self, channel)
     }
 
-    fn release(&self) -> Option<Watches> {
+    fn release(&self, peer: SocketAddr) -> Option<Watches> {
         match self.stage().ok()? {
             Stage::Unconnected(mut fresh) => {
+                if connect::would_leave_host(self.tcp, fresh.get(), peer) {
+                    return None;
+                }
                 fresh.get().bind_placeholder();
                 fresh.get().attributes.release_source_port();
                 Some(fresh.take().watches)

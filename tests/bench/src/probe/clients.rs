@@ -145,7 +145,7 @@ pub fn once_busy(count: usize) {
     for (count, stage) in [(4, "few"), (count, "many")] {
         for _ in 0..count {
             let mut stream = open();
-            (0..1000).for_each(|_| round_trip(&stream));
+            (0..300).for_each(|_| round_trip(&stream));
             stream.write_all(&large).expect("send");
             stream.read_exact(&mut large).expect("recv");
             streams.push(stream);

@@ -103,8 +103,11 @@ fn ping_pong(scene: &Scene, pairs: u16) -> Vec<String> {
         )
     };
     let _servers: Vec<_> = ports.clone().map(serve).collect();
-    // It sizes its tables by the rate, and ends if that is exceeded.
-    let terms = "-m 64 --full-rtt -t 1 --mps 3000000";
+    // It sizes its tables by the rate, and ends if that is exceeded. Filling them takes a core.
+    let terms = format!(
+        "-m 64 --full-rtt -t 1 --mps {}",
+        3_000_000 / u32::from(pairs)
+    );
     let start = |port| {
         let words = format!("ping-pong --tcp -i {SERVER} -p {port} {terms}");
         Process::spawn(&mut scene.command(false, "sockperf", &words))
@@ -151,18 +154,18 @@ fn redis_rate(scene: &Scene) -> f64 {
         &format!("--port {PORT} --protected-mode no --save"),
     );
     let _server = scene.host.serve(server.arg(""), PORT);
-    let benchmark = |test, requests: u32| {
+    let benchmark = |test, requests: u64| {
         let words = format!("-h {SERVER} -p {PORT} -c 50 --csv -t {test} -n {requests}");
         scene
             .ask("redis-benchmark", &words)
             .replace(['"', ','], " ")
     };
     benchmark("set", 100);
-    // It looks at the clock only four times a second, so a turn must not be short.
-    let is_fast = scene.preloaded == Preloaded::Both && matches!(scene.cores[1], Core::Server);
-    let requests = scene.plan.seconds() * if is_fast { 1_000_000 } else { 150_000 };
-    let rate = number_after(&benchmark("get", requests), "GET") / 1e3;
-    scene.assert_carried(requests.into());
+    // A short trial sets the length, since a busy machine may be fifty times slower.
+    let get = |requests| number_after(&benchmark("get", requests), "GET");
+    let requests = (get(20_000) * f64::from(scene.plan.seconds())).max(100_000.0);
+    let rate = get(requests as u64) / 1e3;
+    scene.assert_carried(requests);
     rate
 }
 
@@ -284,7 +287,7 @@ pub fn memory(plan: &Plan) -> Vec<Figure> {
             last
         };
         let (before, after) = (kib("few"), kib("many"));
-        scene.assert_carried(f64::from(CONNECTIONS) * 1000.0);
+        scene.assert_carried(f64::from(CONNECTIONS) * 300.0);
         [(after - before) / f64::from(CONNECTIONS)]
     });
     let extra: Vec<_> = ours

@@ -12,6 +12,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(close_leaves_a_blocked_call_its_socket),
     scenario!(changes_reach_a_waiting_set),
     scenario!(removals_reach_a_waiting_set),
+    scenario!(room_reaches_a_set_while_another_thread_sleeps).once(),
     scenario!(closing_a_set_leaves_its_successor_alone).once(),
     scenario!(each_byte_goes_to_one_reader).once(),
     scenario!(each_connection_goes_to_one_acceptor).once(),
@@ -91,6 +92,21 @@ fn changes_reach_a_waiting_set(net: Net) {
         || set.poll_for(POLLIN, -1),
         |_| set.add(&ours, EPOLLOUT, 6)
     ));
+}
+
+/// In shared memory, these bytes fill so small a buffer until the peer reads them.
+fn room_reaches_a_set_while_another_thread_sleeps(net: Net) {
+    let (ours, peer) = net.connection_with(|it| _ = it.set(SOL_SOCKET, SO_SNDBUF, 1).must());
+    let (idle, idle_peer) = net.connection();
+    let write = |sleeper: Blocked| {
+        ours.write(&[0; 2000]).must();
+        peer.wait_for_unread(2000);
+        sleeper.wait();
+        let set = Epoll::watching(&ours, EPOLLOUT);
+        see!(while_blocked(|| set.wait(), |_| peer.read(2000)));
+        idle_peer.write(b"x")
+    };
+    see!(while_blocked(|| idle.poll_for(POLLIN, -1), write));
 }
 
 fn removals_reach_a_waiting_set(net: Net) {

@@ -9,6 +9,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::process::CommandExt;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{ptr, slice};
 
@@ -17,7 +18,7 @@ use nix::sys::signal::{Signal, kill, raise};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use socket2::SockRef;
-use warmwire_e2e::identity::Identity;
+use warmwire_e2e::traffic;
 
 /// What the two processes share.
 struct Tally {
@@ -27,7 +28,7 @@ struct Tally {
     kills: AtomicUsize,
 }
 
-/// One end of a connection. Each direction is one stream of [`Identity`].
+/// One end of a connection. Each direction repeats the same [`PERIOD`] bytes.
 struct End {
     stream: TcpStream,
     sent: usize,
@@ -39,13 +40,23 @@ struct End {
     tally: &'static Tally,
 }
 
-const STREAM: Identity = Identity(0x5717_c4e5);
+/// A prime, so that no slip by a page or a ring lands on the same bytes.
+const PERIOD: usize = 999_983;
+const LONGEST_CALL: usize = 100_000;
+
+/// `len` bytes of the stream from `offset` on.
+fn stream(offset: usize, len: usize) -> &'static [u8] {
+    static TWICE: LazyLock<Vec<u8>> = LazyLock::new(|| traffic::pattern(PERIOD).repeat(2));
+    &TWICE[offset % PERIOD..][..len]
+}
 
 fn main() {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let rounds: u64 = arguments[1].parse().expect("a number");
     let listener = TcpListener::bind("127.0.0.1:0").expect("listening");
     let tally = shared_tally();
+    // Once for all children.
+    stream(0, 0);
     for round in 0..rounds {
         let outcome = match arguments[0].parse::<u64>() {
             Ok(seed) => switch(&listener, tally, seed << 32 | round),
@@ -192,10 +203,10 @@ impl End {
 
     fn write(&mut self, len: usize) -> io::Result<usize> {
         self.disturb()?;
-        let bytes = STREAM.bytes(self.sent, len.min(1 + self.random.usize(..100_000)));
+        let bytes = stream(self.sent, len.min(self.random.usize(1..LONGEST_CALL)));
         let count = match self.is_raw {
-            true => rustix::io::write(self.stream.as_fd(), &bytes)?,
-            false => self.stream.write(&bytes)?,
+            true => rustix::io::write(self.stream.as_fd(), bytes)?,
+            false => self.stream.write(bytes)?,
         };
         self.sent += count;
         Ok(count)
@@ -212,7 +223,10 @@ impl End {
     fn read_up_to(&mut self, end: usize) -> io::Result<()> {
         while self.received < end {
             self.disturb()?;
-            let mut bytes = vec![0; (end - self.received).min(1 + self.random.usize(..100_000))];
+            let mut bytes = vec![0; (end - self.received).min(self.random.usize(1..LONGEST_CALL))];
+            if self.random.bool() {
+                self.poll();
+            }
             let count = match self.is_raw {
                 true => rustix::io::read(self.stream.as_fd(), &mut bytes[..])?,
                 false => self.stream.read(&mut bytes)?,
@@ -220,12 +234,35 @@ impl End {
             if count == 0 {
                 break;
             }
-            STREAM
-                .check(self.received, &bytes[..count])
-                .map_err(io::Error::other)?;
+            if bytes[..count] != *stream(self.received, count) {
+                let at = self.received;
+                return Err(io::Error::other(format!(
+                    "the {count} bytes from {at} on are wrong"
+                )));
+            }
             self.received += count;
         }
         Ok(())
+    }
+
+    /// That sleeps in another way than `read` does.
+    fn poll(&self) {
+        let (fd, events, revents) = (self.stream.as_raw_fd(), libc::POLLIN, 0);
+        // SAFETY: it is given one entry.
+        assert_eq!(
+            unsafe {
+                libc::poll(
+                    &mut libc::pollfd {
+                        fd,
+                        events,
+                        revents,
+                    },
+                    1,
+                    -1,
+                )
+            },
+            1
+        );
     }
 
     fn receive(&mut self, len: usize) -> io::Result<()> {

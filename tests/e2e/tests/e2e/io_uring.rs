@@ -12,7 +12,7 @@ on_each_backend!(a_ring_for_files_ends_no_offload, a_ring_for_sockets_works);
 
 static LINKED: LazyLock<String> = LazyLock::new(|| build("uring", &["-luring"]));
 
-fn build(name: &str, options: &[&str]) -> String {
+pub fn build(name: &str, options: &[&str]) -> String {
     let program = format!("{}/{name}", env!("CARGO_TARGET_TMPDIR"));
     let mut cc = Command::new("cc");
     cc.args(["-Wall", "-O2", "-o", &program, &program_source("uring.c")]);

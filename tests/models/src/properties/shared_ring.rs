@@ -1,10 +1,11 @@
 //! A ring in shared memory, and the moves between it and the kernel's socket. The two ends act as
-//! `local/connection.rs` does.
+//! `local/connection` does.
 
 #[allow(dead_code)]
-#[path = "../../../../preload/src/local/ring.rs"]
+#[path = "../../../../preload/src/local/ring/mod.rs"]
 mod ring;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::rc::Rc;
@@ -22,6 +23,7 @@ struct Connection {
     words: [AtomicU64; 6],
     bytes: [AtomicU8; 3],
     kernel: Mutex<VecDeque<u8>>,
+    futex_wakes: Cell<u32>,
 }
 
 type Shared = Rc<Connection>;
@@ -44,6 +46,10 @@ impl Memory for Shared {
 
     fn trim(&self) {
         (self.bytes[Self::RESIDENT..].iter()).for_each(|cell| cell.store(0, Relaxed));
+    }
+
+    fn wake_futex(&self) {
+        self.futex_wakes.update(|wakes| wakes + 1);
     }
 }
 
@@ -205,6 +211,21 @@ fn sleep_beside_a_write() -> bool {
     sleeps
 }
 
+/// The same on the futex, whose word must have changed by the time of the wake-up.
+fn sleep_on_the_futex_beside_a_write() -> bool {
+    let (mut sender, mut receiver) = connect();
+    sender.0.start(0, 3);
+    receiver.reader.refresh().unwrap();
+    let writing = spawn(move || sender.write(&[1]));
+    let futex = receiver.reader.arm_futex();
+    writing.join().unwrap();
+    let is_woken = |(word, value): (&AtomicU64, u64)| {
+        word.load(Relaxed) != value && receiver.shared.futex_wakes.get() == 1
+    };
+    assert!(futex.is_none_or(is_woken), "a wake-up is lost");
+    futex.is_some()
+}
+
 /// Gives whether the writer went to sleep.
 fn sleep_beside_a_read() -> bool {
     let (mut sender, mut receiver) = connect();
@@ -220,6 +241,7 @@ fn sleep_beside_a_read() -> bool {
 #[test]
 fn neither_end_sleeps_through_the_others_step() {
     assert_eq!(explore(4, sleep_beside_a_write), [false, true]);
+    assert_eq!(explore(4, sleep_on_the_futex_beside_a_write), [false, true]);
     assert_eq!(explore(4, sleep_beside_a_read), [false, true]);
 }
 

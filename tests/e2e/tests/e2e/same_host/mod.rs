@@ -112,9 +112,12 @@ impl OneHost {
     }
 }
 
+fn warmwire() -> Command {
+    Command::new(library("warmwire"))
+}
+
 /// What `warmwire stat` says of a process.
 fn stat(process: &Process) -> Value {
-    let mut stat = Command::new(library("warmwire"));
-    let report = run(stat.args(["stat", "--json", &process.id().to_string()])).success();
+    let report = run(warmwire().args(["stat", "--json", &process.id().to_string()])).success();
     serde_json::from_str::<Value>(&report.stdout).expect("JSON")["processes"][0].take()
 }

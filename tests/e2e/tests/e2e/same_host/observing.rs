@@ -2,9 +2,9 @@
 
 use std::process::Command;
 
-use warmwire_harness::{Backend, Process, library, run};
+use warmwire_harness::{Backend, Process, run};
 
-use super::{OneHost, TALK, stat};
+use super::{OneHost, TALK, stat, warmwire};
 use crate::PEER;
 
 fn clients(host: &OneHost) -> [Command; 2] {
@@ -25,8 +25,7 @@ fn stat_shows_shared_memory_and_counts_the_move() {
             stat(&client)["sockets"][0]["shared_memory"] == true
         });
         assert_eq!(stat(&client)["sockets"][0]["offloaded"], true);
-        let mut command = Command::new(library("warmwire"));
-        let text = run(command.args(["stat", &client.id().to_string()]))
+        let text = run(warmwire().args(["stat", &client.id().to_string()]))
             .success()
             .stdout;
         assert!(
@@ -54,8 +53,7 @@ fn tcpdump_reads_a_capture_of_both_directions() {
             warmwire_harness::wait_until("it answers", || {
                 stat(&client)["sockets"][0]["shared_memory"] == true
             });
-            let mut command = Command::new(library("warmwire"));
-            let mut capture = Process::spawn(command.args([
+            let mut capture = Process::spawn(warmwire().args([
                 "capture",
                 "-c6",
                 "-w",

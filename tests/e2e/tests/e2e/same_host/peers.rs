@@ -9,10 +9,11 @@ use std::time::Duration;
 use socket2::{Domain, SockAddr, Socket, Type};
 use warmwire_e2e::{PORT, can_change_user};
 use warmwire_harness::{
-    Backend, PATIENCE, Process, SERVER_V4, SERVER_V6, run, time_limit, wait_until,
+    Backend, PATIENCE, Process, SERVER_V4, SERVER_V6, library, preload_unprivileged, run,
+    time_limit, wait_until,
 };
 
-use super::{OneHost, TALK};
+use super::{OneHost, TALK, stat};
 use crate::{PEER, resume};
 
 const SWITCHER: &str = env!("CARGO_BIN_EXE_switcher");
@@ -99,31 +100,83 @@ fn a_connection_returns_to_shared_memory_after_a_fork_whichever_process_keeps_it
     host.assert_shared(&mut client, 1, true);
 }
 
+#[test]
+fn a_stopped_writer_delays_a_fork_only_briefly_and_its_bytes_come_when_it_goes_on() {
+    let host = OneHost::new();
+    let mut server = host.serve(host.preloaded(PEER));
+    let steps = ["send 1000", "repeat 1 fork say child, wait", "receive 1000"];
+    let mut client = host.call(host.preloaded(PEER), &steps);
+    host.segments_of_step(&mut client, 0);
+    wait_until("the echo is in the ring", || {
+        let socket = &stat(&client)["sockets"][0];
+        socket["receive_queue"] == 1000 && socket["shared_memory"] == true
+    });
+    server.signal(libc::SIGSTOP);
+    wait_until("every thread has stopped", || {
+        let states = format!("grep -h State /proc/{}/task/*/status", server.id());
+        (host.stage.server.sh(&states).lines()).all(|line| line.contains("stopped"))
+    });
+    host.segments_of_step(&mut client, 1);
+    client.wait_for_output("does not answer");
+    server.signal(libc::SIGCONT);
+    wait_until("the kernel has the echo", || {
+        stat(&client)["sockets"][0]["receive_queue"] == 1000
+    });
+    server.signal(libc::SIGKILL);
+    host.segments_of_step(&mut client, 2);
+}
+
+#[test]
+fn a_library_with_another_format_is_never_met() {
+    let host = OneHost::new();
+    let _server = host.serve(host.preloaded(PEER));
+    for (version, is_shared) in [(1, true), (0, false)] {
+        let (original, library) = (
+            library("libwarmwire.so"),
+            host.stage.path(&format!("{version}.so")),
+        );
+        host.stage.server.sh(&format!(
+            "LC_ALL=C sed s,warmwire/1/,warmwire/{version}/,g '{}' >'{library}'",
+            original.display()
+        ));
+        let mut peer = host.preloaded(PEER);
+        peer.env("LD_PRELOAD", library);
+        host.assert_shared(&mut host.call(peer, &[TALK]), 0, is_shared);
+    }
+}
+
 /// `SWITCHER_ROUNDS` and `SWITCHER_SEED` choose the run.
 #[test]
 fn no_byte_is_lost_in_random_switches_and_kills() {
+    /// More than there are cores, so that ends are also preempted and sleep.
+    const JOBS: u64 = 4;
     let setting = |name, default| std::env::var(name).map_or(default, |it| it.parse().expect(name));
     let (seed, rounds): (u64, u64) = (setting("SWITCHER_SEED", 0), setting("SWITCHER_ROUNDS", 100));
     let OneHost { stage, _limit } = OneHost::new();
     drop(_limit);
-    let _limit = time_limit(PATIENCE * 2 + Duration::from_secs(rounds));
-    let mut command = stage.server.command(SWITCHER);
-    let command = warmwire_harness::preload_unprivileged(&mut command);
-    let output = command
-        .args([seed, rounds].map(|it| it.to_string()))
-        .output()
-        .unwrap();
-    let (totals, errors) = (
-        String::from_utf8_lossy(&output.stdout),
-        String::from_utf8_lossy(&output.stderr),
-    );
-    assert!(output.status.success() && errors.is_empty(), "{errors}");
-    let totals: Vec<u64> = totals.split_whitespace().flat_map(str::parse).collect();
-    println!(
-        "{rounds} rounds: ends moved {} times, and {} were killed there",
-        totals[0], totals[1]
-    );
-    assert!(totals[0] >= rounds && totals[1] >= rounds / 20);
+    let _limit = time_limit(PATIENCE * 2 + Duration::from_millis(100 * rounds));
+    let start = |job| {
+        let mut command = stage.server.command(SWITCHER);
+        let terms = [seed * JOBS + job, rounds.div_ceil(JOBS)].map(|it| it.to_string());
+        Process::spawn(preload_unprivileged(&mut command).args(terms))
+    };
+    let (mut moves, mut kills) = (0, 0);
+    for mut job in (0..JOBS).map(start).collect::<Vec<_>>() {
+        // The harness's own waits are too short for a long run.
+        while job.is_running() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let output = job.wait().success();
+        assert_eq!(output.stderr, "");
+        let totals: Vec<u64> = output
+            .stdout
+            .split_whitespace()
+            .flat_map(str::parse)
+            .collect();
+        (moves, kills) = (moves + totals[0], kills + totals[1]);
+    }
+    println!("{rounds} rounds: ends moved {moves} times, and {kills} were killed there");
+    assert!(moves >= rounds && kills >= rounds / 20);
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! What keeps a connection within the host on the kernel.
 
 use warmwire_e2e::PORT;
-use warmwire_harness::{Backend, wait_until};
+use warmwire_harness::{Backend, Process, run, wait_until};
 
-use super::{OneHost, TALK, stat};
-use crate::PEER;
+use super::{OneHost, TALK, stat, warmwire};
+use crate::{PEER, io_uring, resume};
 
 #[test]
 fn a_peer_without_the_library_gets_ordinary_tcp() {
@@ -71,20 +71,45 @@ fn a_rule_that_could_act_on_the_flow_keeps_it_on_the_kernel_or_sends_it_back() {
     });
     host.assert_shared(&mut client, 1, false);
     host.assert_shared(&mut host.call(privileged(), &[TALK]), 0, false);
+    let mut bypassing = privileged();
+    bypassing.env("WARMWIRE_BYPASS_FIREWALL", "1");
+    host.assert_shared(&mut host.call(bypassing, &[TALK]), 0, true);
+}
+
+/// As on a host with Docker or ufw.
+#[test]
+fn behind_a_firewall_that_cannot_be_read_it_moves_and_a_ban_still_acts() {
+    let host = OneHost::new();
+    add_rule(&host, "ct state invalid drop");
+    let (_server, mut client) = host.pair();
+    let totals = |client: &Process| run(warmwire().args(["stat", &client.id().to_string()])).stdout;
+    assert!(totals(&client).contains(" 1 taken over"));
+    add_rule(&host, &format!("tcp dport {PORT} counter drop"));
+    wait_until("it is back on the kernel", || {
+        totals(&client).contains(" 1 handed off")
+    });
+    resume(&mut client);
+    wait_until("the rule drops a request", || {
+        !(host.stage.server.sh("nft list ruleset")).contains("packets 0")
+    });
+    assert!(!client.stdout().contains("step 0"));
 }
 
 #[test]
-fn without_privileges_a_stateful_firewall_keeps_it_on_the_kernel_unless_it_is_bypassed() {
-    let host = OneHost::new();
-    add_rule(&host, "ct state invalid drop");
-    let (server, mut client) = host.pair();
-    host.assert_shared(&mut client, 0, false);
-    drop(server);
-    let [server, client] = [(); 2].map(|()| {
-        let mut peer = host.preloaded(PEER);
-        peer.env("WARMWIRE_BYPASS_FIREWALL", "1");
-        peer
-    });
-    let _server = host.serve(server);
-    host.assert_shared(&mut host.call(client, &[TALK]), 0, true);
+fn a_program_that_could_use_io_uring_unseen_stays_on_the_kernel() {
+    if !io_uring::is_allowed() {
+        return;
+    }
+    let (host, program) = (
+        OneHost::new(),
+        io_uring::build("uring-local", &["-l:liburing.a"]),
+    );
+    let _server = host.serve(host.preloaded(PEER));
+    for is_trusted in [false, true] {
+        let (before, mut client) = (host.segments(), host.preloaded(&program));
+        client.env("WARMWIRE_TRUST_IO_URING", u8::from(is_trusted).to_string());
+        run(client.args(["files", "call", "127.0.0.1", &PORT.to_string()])).success();
+        // It makes a hundred round trips.
+        assert_eq!(host.segments() - before < 200, is_trusted);
+    }
 }

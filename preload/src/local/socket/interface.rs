@@ -1,235 +1,41 @@
-//! A TCP socket that stays within this host, or may yet: what each of the program's calls does to it.
-//!
-//! It is always a real kernel socket, which answers whatever does not concern the bytes themselves.
+//! What each of the program's calls does to a [`LocalSocket`].
 
 use std::any::Any;
 use std::ffi::{c_int, c_ulong};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
-use rustix::io::{Errno, Result as IoResult};
+use rustix::io::Result as IoResult;
 use rustix::net::SocketFlags;
 use rustix::net::sockopt::Timeout;
 use smallvec::SmallVec;
 use warmwire_host::stats::{self, Carrier};
 
-use super::Local;
-use super::connection::Departure;
-use super::followed::{Followed, Next, Role};
-use super::kernel_socket::{self, Effect};
-use super::source::Locked;
 use crate::descriptors::{Entry, File, Origin, Reason, totals};
+use crate::local::Local;
+use crate::local::connection::Departure;
+use crate::local::followed::Role;
+use crate::local::kernel_socket::{self, Effect};
 use crate::readiness::{Change, EpollSet, Watch};
 use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
-use crate::sys::sync::{Arc, Mutex, MutexGuard};
+use crate::sys::shared_futex::SharedFutex;
+use crate::sys::sync::Arc;
 use crate::transport::{
     Accepted, Ancillary, Arrival, Blocked, Delivery, Inheritance, Polled, Receiving, Sending,
     SetOption, Socket, describe_kernel_socket,
 };
 
-pub const SEND_FLAGS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE | MSG_EOR;
+use super::{LocalSocket, SEND_FLAGS, Stage};
+
 const RECEIVE_FLAGS: c_int =
     MSG_DONTWAIT | MSG_NOSIGNAL | MSG_PEEK | MSG_WAITALL | MSG_TRUNC | MSG_CMSG_CLOEXEC;
-
-/// Has the socket's state while the kernel carries it. Whoever finds it empty must unlock it before
-/// locking the connections.
-pub type Slot = Mutex<Option<Box<Followed>>>;
-
-pub struct LocalSocket {
-    local: &'static Local,
-    /// Its entry says whether the socket shares memory, and under which key.
-    file: Arc<File>,
-    slot: Arc<Slot>,
-}
-
-/// A socket in its present state, locked.
-enum Stage<'a> {
-    OnKernel(OnKernel<'a>),
-    Shared(Locked<'static>, u32),
-}
-
-/// The option is `Some` until it is taken for the next state.
-struct OnKernel<'a> {
-    socket: &'a LocalSocket,
-    slot: MutexGuard<'a, Option<Box<Followed>>>,
-}
-
-impl LocalSocket {
-    pub fn new(local: &'static Local, followed: Box<Followed>) -> Arc<Self> {
-        Arc::new(Self {
-            local,
-            file: Arc::clone(&followed.file),
-            slot: Arc::new(Mutex::new(Some(followed))),
-        })
-    }
-
-    #[inline]
-    fn stage(&self) -> Outcome<Stage<'_>> {
-        loop {
-            match self.file.entry() {
-                Entry::Foreign | Entry::Kernel(_) => return Err(Stop::Kernel),
-                entry @ Entry::Connected(shortcut) => {
-                    let locked = self.local.source().ok_or(Stop::Kernel)?.lock();
-                    if self.file.entry() == entry {
-                        return Ok(Stage::Shared(locked, shortcut.key()));
-                    }
-                }
-                Entry::Open => {
-                    let slot = self.slot.lock();
-                    if slot.is_some() {
-                        return Ok(Stage::OnKernel(OnKernel { socket: self, slot }));
-                    } else if self.file.entry() == Entry::Open {
-                        // A panic has lost its state.
-                        return Err(Stop::Kernel);
-                    }
-                }
-            }
-        }
-    }
-
-    /// Makes the kernel carry it. False if it has to stay.
-    fn leave(&self, departure: Departure) -> bool {
-        match self.stage() {
-            Ok(Stage::Shared(mut locked, key)) => return locked.hand_off(&[key], departure),
-            Ok(Stage::OnKernel(mut it)) => {
-                match departure.is_for_good || it.get().role == Role::Unconnected {
-                    true => _ = it.leave(departure.reason),
-                    false => it.get().cancel_meeting(),
-                }
-            }
-            Err(_) => {}
-        }
-        true
-    }
-
-    /// For a call that only the kernel can serve.
-    #[cold]
-    fn leave_for_call<T>(&self, reason: Reason) -> Outcome<T> {
-        Err(match self.leave(Departure::for_good(reason)) {
-            true => Stop::Kernel,
-            false => Errno::OPNOTSUPP.into(),
-        })
-    }
-
-    fn blocked(
-        &self,
-        is_over: bool,
-        timeout: impl FnOnce() -> Option<std::time::Duration>,
-    ) -> Option<Blocked> {
-        let is_shared = matches!(self.file.entry(), Entry::Connected(_));
-        let source = self.local.source().filter(|_| is_shared);
-        (!is_over).then(|| Blocked {
-            sources: source.map(|source| source.set).unwrap_or_default(),
-            timeout: timeout(),
-            overflow: None,
-        })
-    }
-
-    /// Ends a send or receive on a connection that shares memory.
-    #[inline]
-    fn conclude(
-        &self,
-        (mut locked, key): (Locked, u32),
-        is_over: IoResult<bool>,
-        (which, flags): (Timeout, c_int),
-    ) -> Outcome<Option<Blocked>> {
-        let connection = locked.get(key);
-        let blocked = self.blocked(is_over != Ok(false), || {
-            connection.waiters.add_current();
-            connection.followed.timeout(which, flags)
-        });
-        // A program that never waits must still learn of a peer that has died.
-        if blocked.is_some() && (flags & MSG_DONTWAIT != 0 || self.file.is_nonblocking()) {
-            locked.poll(crate::sys::now());
-        }
-        if locked.contains(key) {
-            locked.after_call(key);
-        }
-        Ok(is_over.map(|_| blocked)?)
-    }
-}
 
 /// Why a socket that leaves this host is the kernel's.
 fn no_offload() -> Reason {
     totals::why_ended().unwrap_or(Reason::NoOffload)
-}
-
-impl OnKernel<'_> {
-    #[inline]
-    fn get(&mut self) -> &mut Followed {
-        self.slot
-            .as_mut()
-            .expect("the kernel still carries the socket")
-    }
-
-    /// Stops following it. The real call then takes the place of ours.
-    fn leave(mut self, reason: Reason) -> Stop {
-        (self.slot.take().into_iter()).for_each(|followed| followed.leave_to_kernel(reason));
-        Stop::Kernel
-    }
-
-    /// Gives it back if the library can make its transfers.
-    #[inline]
-    fn for_transfer(mut self) -> Outcome<Self> {
-        match self.get() {
-            it if it.role == Role::Unconnected => Err(self.leave(Reason::Call)),
-            it if !it.is_known() => Err(self.leave(Reason::Fork)),
-            _ => Ok(self),
-        }
-    }
-
-    /// Ends a send or receive that moved `bytes`.
-    #[inline]
-    fn conclude(
-        mut self,
-        bytes: usize,
-        is_over: bool,
-        (which, flags): (Timeout, c_int),
-    ) -> Option<Blocked> {
-        let (socket, followed) = (self.socket, self.get());
-        let blocked = socket.blocked(is_over, || followed.timeout(which, flags));
-        if bytes > 0 {
-            followed.note_call(bytes);
-            // Only the kernel knows whether a one-shot watch has fired.
-            if followed.is_due() && !followed.watches.iter().any(Watch::is_one_shot) {
-                self.advance();
-            }
-        }
-        blocked
-    }
-
-    /// Takes a step towards shared memory. Gives the connection, still locked, if it is there now.
-    #[cold]
-    fn advance(mut self) -> Option<(Locked<'static>, u32)> {
-        let (local, followed) = (self.socket.local, self.get());
-        // A watch cannot be taken out of its set once the number that it was added under is closed.
-        let is_stuck = (followed.watches.iter()).any(|it| !followed.file.has_number(it.fd));
-        let next = if is_stuck {
-            Next::Leave(Reason::Epoll)
-        } else {
-            followed.advance(local)
-        };
-        let (met, source) = match next {
-            Next::Stay => return None,
-            Next::Share(met) => (met, local.open_source()),
-            Next::Leave(reason) => {
-                self.leave(reason);
-                crate::sys::thread::wake_all();
-                return None;
-            }
-        };
-        let followed = self.slot.take()?;
-        let Some(mut locked) = source.map(|source| source.lock()) else {
-            followed.with_fd(|fd| kernel_socket::set_mark(fd, None));
-            followed.leave_to_kernel(Reason::Limit);
-            return None;
-        };
-        let added = locked.add(met, followed, Arc::clone(&self.socket.slot));
-        let key = added.map_err(|followed| followed.leave_to_kernel(Reason::Limit));
-        Some((locked, key.ok()?))
-    }
 }
 
 impl Socket for LocalSocket {
@@ -335,6 +141,16 @@ impl Socket for LocalSocket {
         }
     }
 
+    fn arm_futex(&self) -> Option<SharedFutex> {
+        match self.stage() {
+            // Otherwise the program's own waits must serve the other connections.
+            Ok(Stage::Shared(mut locked, key)) if self.local.has_thread.load(Relaxed) => {
+                locked.get(key).arm_futex()
+            }
+            _ => None,
+        }
+    }
+
     fn send_file(&self, file: RawFd, start: u64, count: usize) -> Option<Outcome<usize>> {
         let Ok(Stage::OnKernel(it)) = self.stage() else {
             return None;
@@ -356,7 +172,7 @@ impl Socket for LocalSocket {
         };
         let writer = &mut locked.get(key).writer;
         Ok(match writer.is_open() {
-            true => writer.room(super::connection::PART).unwrap_or(0),
+            true => writer.room(crate::local::connection::PART).unwrap_or(0),
             false => usize::MAX,
         })
     }
@@ -543,10 +359,17 @@ impl Socket for LocalSocket {
     }
 
     fn before_fork(&self) -> bool {
-        if let Ok(Stage::OnKernel(mut it)) = self.stage()
-            && !self.local.heirs.add(it.get())
-        {
-            it.leave(Reason::Fork);
+        match self.stage() {
+            Ok(Stage::OnKernel(mut it)) => {
+                if !self.local.heirs.add(it.get()) {
+                    it.leave(Reason::Fork);
+                }
+            }
+            // It could not leave in time, so the child's copy is not counted.
+            Ok(Stage::Shared(mut locked, key)) => {
+                locked.depart(key, Departure::for_good(Reason::Clone));
+            }
+            Err(_) => {}
         }
         false
     }
@@ -598,34 +421,5 @@ impl Socket for LocalSocket {
 
     fn is_offloaded(&self) -> bool {
         matches!(self.file.entry(), Entry::Connected(_))
-    }
-}
-
-impl Stage<'_> {
-    fn followed(&mut self) -> &mut Followed {
-        match self {
-            Stage::OnKernel(it) => it.get(),
-            Stage::Shared(locked, key) => &mut locked.get(*key).followed,
-        }
-    }
-}
-
-impl Drop for LocalSocket {
-    /// The program's own `close` follows.
-    fn drop(&mut self) {
-        match self.stage() {
-            Ok(Stage::Shared(mut locked, key)) => locked.close(key),
-            Ok(Stage::OnKernel(mut it)) => {
-                let followed = it.get();
-                followed.cancel_meeting();
-                // A watch lasts for as long as any process holds the socket.
-                let has_watch = followed.watches.iter().next().is_some();
-                if let Some(holders) = followed.holders.take().filter(|_| !has_watch) {
-                    holders.release();
-                }
-                self.file.publish(Entry::Kernel(Reason::Local));
-            }
-            Err(_) => {}
-        }
     }
 }
