@@ -200,7 +200,8 @@ impl Network {
         let (Some(own), Some(other)) = (devices.get(&interface), devices.get(&other)) else {
             return false;
         };
-        own.link.interface.mac == other.link.interface.mac
+        interface != other.link.interface.index
+            && own.link.interface.mac == other.link.interface.mac
             && match (own.stacking.kind, other.stacking.kind) {
                 (_, Some(LayerKind::Ipvlan { .. })) => true,
                 (Some(LayerKind::Vlan(_)), _) => false,

@@ -158,8 +158,14 @@ impl State {
         let mut ends: Vec<_> = served.filter(|&(_, ip)| self.answers(ip)).collect();
         if ends.is_empty() && !bound.ip().is_unspecified() {
             // An anycast address on `lo`, say, is reached through any interface.
-            let is_own = (host.network.lock().links()).any(|it| it.addresses.contains(&bound.ip()));
-            ends.extend(lanes().filter(|_| is_own).map(|lane| (lane, bound.ip())));
+            let may_take = |lane: &&UdpLane| {
+                let (network, backend) = (host.network.lock(), lane.capabilities.backend);
+                let holder = (network.links()).find(|it| it.addresses.contains(&bound.ip()));
+                holder.is_some_and(|it| {
+                    !network.would_intercept(lane.interface.index, backend, it.interface.index)
+                })
+            };
+            ends.extend(lanes().filter(may_take).map(|lane| (lane, bound.ip())));
         }
         // Nothing comes from a group.
         ends.retain(|_| !peer.is_some_and(|peer| peer.ip().is_multicast()));
