@@ -20,14 +20,18 @@ def receive(flags):
     for level, kind, value in control:
         if level == socket.SOL_SOCKET:
             words = struct.unpack("6q", value)
-            found["software"], _, found["hardware"] = (s * 10**9 + n for s, n in zip(words[::2], words[1::2]))
+            found["software"], _, found["hardware"] = (
+                s * 10**9 + n for s, n in zip(words[::2], words[1::2])
+            )
         else:
             found["id"] = struct.unpack_from("I", value, 12)[0]
     return found
 
 
 family = socket.AF_INET6 if ":" in address else socket.AF_INET
-sock = socket.socket(family, socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM)
+sock = socket.socket(
+    family, socket.SOCK_STREAM if protocol == "tcp" else socket.SOCK_DGRAM
+)
 sock.connect((address, int(port)))
 sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPING, int(flags))
 errors = select.poll()
@@ -40,4 +44,8 @@ for _ in range(int(rounds)):
     sent = []
     while errors.poll(0):
         sent.append(receive(socket.MSG_ERRQUEUE))
-    print(json.dumps({"start": start, "sent": sent, "received": received, "end": time.time_ns()}))
+    print(
+        json.dumps(
+            {"start": start, "sent": sent, "received": received, "end": time.time_ns()}
+        )
+    )
