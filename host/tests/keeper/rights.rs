@@ -16,15 +16,19 @@ use crate::checkpoint::{self, set};
 use crate::handoff::{freeze, placement};
 use crate::rig::*;
 
+/// Only a ring makes one, so this gives its bytes: interface, rule, MAC, VLAN, port and queue pair.
+fn device_rule(rule: impl serde::Serialize) -> Vec<u8> {
+    let fields = (eth0().index, rule, [2u8; 6], None::<u16>, 1u8, 7u32);
+    postcard::to_extend(&fields, Vec::new()).unwrap()
+}
+
 #[test]
 fn a_verbs_rule_is_installed_only_for_ports_and_addresses_of_the_session() {
     with_session(|_, session| {
         let [(own, far), _] = FAMILIES;
         let not_a_device = std::fs::File::open("/dev/null").unwrap();
         let install = |rule| {
-            // Only a ring makes one: its interface, rule, MAC, port and queue pair.
-            let bytes = postcard::to_extend(&(eth0().index, rule, [2u8; 6], 1u8, 7u32), Vec::new());
-            let rule = postcard::from_bytes(&bytes.unwrap()).unwrap();
+            let rule = postcard::from_bytes(&device_rule(rule)).unwrap();
             session.install(not_a_device.as_fd(), &rule).unwrap_err()
         };
         let block = session.reserve_ports(&eth0(), 4).unwrap();
@@ -52,8 +56,7 @@ fn a_verbs_rule_for_udp_is_installed_only_for_a_group_or_a_socket_that_is_shown(
         let not_a_device = std::fs::File::open("/dev/null").unwrap();
         let socket = std::net::UdpSocket::bind("[::]:53").unwrap();
         let install = |sockets: &[BorrowedFd<'_>], rule: DatagramRule| {
-            let bytes = postcard::to_extend(&(eth0().index, rule, [2u8; 6], 1u8, 7u32), Vec::new());
-            let rule = postcard::from_bytes(&bytes.unwrap()).unwrap();
+            let rule = postcard::from_bytes(&device_rule(rule)).unwrap();
             (session.install_datagrams(not_a_device.as_fd(), sockets, &rule)).unwrap_err()
         };
         let port = |address, port| DatagramRule::Port {
