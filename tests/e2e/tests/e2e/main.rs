@@ -85,10 +85,19 @@ fn lanes_of(process: u32) -> Vec<Value> {
 
 /// All that it says of a process.
 fn stat_of(process: u32) -> Value {
+    report_on(process)["processes"][0].clone()
+}
+
+/// The totals of a process's family, by outcome and reason.
+fn totals_of(process: u32) -> Vec<Value> {
+    let totals = &report_on(process)["families"][0]["by_reason"];
+    totals.as_array().expect("a list").clone()
+}
+
+fn report_on(process: u32) -> Value {
     let mut stat = Command::new(library("warmwire"));
     let report = run(stat.args(["stat", "--json", &process.to_string()])).success();
-    let report: Value = serde_json::from_str(&report.stdout).expect("JSON");
-    report["processes"][0].clone()
+    serde_json::from_str(&report.stdout).expect("JSON")
 }
 
 /// The path of a file in `programs/`.
