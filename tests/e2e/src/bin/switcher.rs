@@ -247,22 +247,14 @@ impl End {
 
     /// That sleeps in another way than `read` does.
     fn poll(&self) {
-        let (fd, events, revents) = (self.stream.as_raw_fd(), libc::POLLIN, 0);
+        let mut entry = libc::pollfd {
+            fd: self.stream.as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        };
         // SAFETY: it is given one entry.
-        assert_eq!(
-            unsafe {
-                libc::poll(
-                    &mut libc::pollfd {
-                        fd,
-                        events,
-                        revents,
-                    },
-                    1,
-                    -1,
-                )
-            },
-            1
-        );
+        let count = unsafe { libc::poll(&raw mut entry, 1, -1) };
+        assert_eq!(count, 1);
     }
 
     fn receive(&mut self, len: usize) -> io::Result<()> {
