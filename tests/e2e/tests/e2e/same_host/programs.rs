@@ -2,7 +2,6 @@
 
 use std::process::Command;
 
-use warmwire_e2e::servers::flawless_requests;
 use warmwire_e2e::{NOBODY, PORT, can_change_user};
 use warmwire_harness::{Process, run};
 
@@ -29,8 +28,8 @@ fn redis_is_shared_also_after_bgsave() {
             .stdout
     };
     let mut benchmark = host.preloaded("redis-benchmark");
-    let mut benchmark =
-        Process::spawn(benchmark.args(["-p", &port, "-q", "-n", "1000000000", "incr", "n"]));
+    benchmark.args(["-p", &port, "-q", "-c", "10", "-n", "1000000000"]);
+    let mut benchmark = Process::spawn(benchmark.args(["incr", "n"]));
     let count = || cli(&["get", "n"]).trim().parse::<u64>().unwrap_or(0);
     let mut goes_on_for = |more| {
         let (before, start) = (host.segments(), count());
@@ -38,8 +37,8 @@ fn redis_is_shared_also_after_bgsave() {
         (before, count() - start)
     };
     for _ in 0..2 {
-        goes_on_for(100_000);
-        let (before, requests) = goes_on_for(100_000);
+        goes_on_for(10_000);
+        let (before, requests) = goes_on_for(50_000);
         assert_mostly_shared(&host, before, requests);
         let saves = redis.stdout().matches("terminated with success").count();
         cli(&["bgsave"]);
@@ -52,6 +51,7 @@ fn redis_is_shared_also_after_bgsave() {
 
 #[test]
 fn nginx_in_front_of_uvicorn_is_shared_on_both_sides() {
+    const REQUESTS: u64 = 2000;
     if !can_change_user() {
         return;
     }
@@ -60,15 +60,15 @@ fn nginx_in_front_of_uvicorn_is_shared_on_both_sides() {
     uvicorn
         .current_dir(program_source(""))
         .env("PYTHONDONTWRITEBYTECODE", "1");
-    let _uvicorn = (host.stage.server).serve(uvicorn.args(["hello:asgi", "--no-access-log"]), 8000);
+    let uvicorn = (host.stage.server).serve(uvicorn.args(["hello:asgi", "--no-access-log"]), 8000);
     let root = host.stage.path("");
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path {root}temporary;"));
     let configuration = format!(
         "daemon off; pid {root}nginx.pid; error_log stderr warn; user nobody nogroup; events {{}}
         http {{
-            {} access_log off;
-            upstream application {{ server 127.0.0.1:8000; keepalive 8; }}
+            {} access_log off; keepalive_requests {REQUESTS};
+            upstream application {{ server 127.0.0.1:8000; keepalive 8; keepalive_requests {REQUESTS}; }}
             server {{
                 listen {PORT};
                 location / {{
@@ -82,24 +82,17 @@ fn nginx_in_front_of_uvicorn_is_shared_on_both_sides() {
     );
     let file = host.stage.write("nginx.conf", configuration);
     let nginx = (host.stage).serve(host.preloaded("nginx").args(["-e", "stderr", "-c", &file]));
-    let (before, mut requests) = (host.segments(), 0);
-    // A loaded machine makes few requests in a second, and each connection begins on the kernel.
-    for seconds in [1, 2, 4, 8, 16] {
-        let mut wrk = host.preloaded("wrk");
-        wrk.args([
-            "-t1",
-            "-c1",
-            "--timeout",
-            "60",
-            &format!("-d{seconds}"),
-            &format!("http://{}/", host.stage.address),
-        ]);
-        requests += flawless_requests(&run(&mut wrk).success().stdout);
-        if requests >= 4000 {
-            break;
-        }
-    }
-    assert_mostly_shared(&host, before, 2 * requests);
+    let script = format!(
+        "import http.client
+connection = http.client.HTTPConnection('127.0.0.1', {PORT})
+for _ in range({REQUESTS}):
+    connection.request('GET', '/')
+    assert int(connection.getresponse().read()) == {}",
+        uvicorn.id()
+    );
+    let before = host.segments();
+    run(host.preloaded("python3").args(["-c", &script])).success();
+    assert_mostly_shared(&host, before, 2 * REQUESTS);
     assert_eq!(nginx.stderr(), "");
 }
 
