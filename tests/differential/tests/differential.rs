@@ -100,6 +100,7 @@ trials! {
         // Shared memory holds nothing back, and the other two look at the wire.
         "uncorking_sends", "class_and_hop_limit_reach_the_wire", "marks_are_for_one_family",
     ]);
+    // That scenario's peer is a neighbour on the link.
     same_host_connecting: trial("connecting").on_one_host(WithoutRings, &["link_local_addresses_have_a_scope"]);
     same_host_listening: trial("listening").on_one_host(WithoutRings, &[]);
     same_host_handoff_fork: trial("handoff::fork").on_one_host(BesideRings, &[]);

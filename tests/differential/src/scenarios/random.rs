@@ -17,6 +17,7 @@ const STEPS: usize = 40;
 const LENGTHS: [usize; 8] = [0, 1, 2, 7, 100, 1428, 1449, 3000];
 /// Less than one initial window.
 const MOST_UNREAD: usize = 12_000;
+const HIGHEST_LOW_WATER: usize = 100;
 
 fn sequences(_: Net) {
     let first = setting("SEED").unwrap_or(0_u64);
@@ -52,6 +53,10 @@ struct Run {
     write_shut: bool,
     peer_shut: bool,
     is_reset: bool,
+    /// The connection may be leaving shared memory, which can give one edge more.
+    may_move: bool,
+    /// The peer has done something since the last look that is sure to give an edge.
+    is_edge_due: bool,
 }
 
 impl Run {
@@ -70,6 +75,8 @@ impl Run {
             write_shut: false,
             peer_shut: false,
             is_reset: false,
+            may_move: false,
+            is_edge_due: false,
         }
     }
 
@@ -91,9 +98,7 @@ impl Run {
             48..52 => self.peer_receive(),
             52..59 => see!(self.ours.poll()),
             59..66 => see!(self.level.ready()),
-            // A connection that leaves shared memory gives one edge more.
-            66..75 if is_same_host() => _ = self.edge.ready(),
-            66..75 => see!(self.edge.ready()),
+            66..75 => self.take_edge(),
             75..80 => self.change_interest(),
             80..84 => see!((
                 self.ours.state(),
@@ -101,15 +106,32 @@ impl Run {
                 self.ours.remote().map(drop)
             )),
             84..86 => see!(self.ours.error()),
-            86..89 => see!((
-                len,
-                self.ours
-                    .set(SOL_SOCKET, SO_RCVLOWAT, len.min(100) as c_int)
-            )),
+            86..89 => self.set_low_water(len.min(HIGHEST_LOW_WATER)),
             89..91 => self.move_descriptor(),
             91..95 => self.shutdown(),
             _ => self.peer_end(),
         }
+    }
+
+    fn take_edge(&mut self) {
+        let events = self.edge.ready();
+        if std::mem::take(&mut self.is_edge_due) || !self.may_move {
+            see!(events);
+        }
+    }
+
+    /// Comes before a call that only the kernel can serve. A one-shot watch that has fired cannot go
+    /// there from shared memory as it is: it would still report a hang-up.
+    fn expect_hand_off(&mut self) {
+        if is_same_host() {
+            self.may_move = true;
+            see!((self.level).control(EPOLL_CTL_MOD, self.ours.fd, EPOLLIN | EPOLLONESHOT, 0));
+        }
+    }
+
+    fn set_low_water(&mut self, len: usize) {
+        self.expect_hand_off();
+        see!((len, self.ours.set(SOL_SOCKET, SO_RCVLOWAT, len as c_int)));
     }
 
     fn send(&mut self, len: usize) {
@@ -163,6 +185,7 @@ impl Run {
         note("the peer writes", (len, outcome));
         let sent = outcome.count().unwrap_or(0);
         self.peer_sent += sent;
+        self.is_edge_due |= sent >= HIGHEST_LOW_WATER && !self.is_reset;
         self.is_reset |= sent > 0 && self.read_shut && self.write_shut;
     }
 
@@ -174,7 +197,7 @@ impl Run {
     }
 
     fn change_interest(&mut self) {
-        let events = self.some_of(&[EPOLLIN, EPOLLOUT, EPOLLRDHUP, EPOLLET, one_shot()]);
+        let events = self.some_of(&[EPOLLIN, EPOLLOUT, EPOLLRDHUP, EPOLLET, EPOLLONESHOT]);
         let operation = self.pick(&[EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_MOD, EPOLL_CTL_DEL]);
         let tag = self.random.u64(..);
         see!((
@@ -195,6 +218,10 @@ impl Run {
 
     fn shutdown(&mut self) {
         let how = self.pick(&[SHUT_RD, SHUT_WR, SHUT_WR, SHUT_RDWR]);
+        if how != SHUT_WR {
+            self.expect_hand_off();
+        }
+        self.may_move |= is_same_host() && self.peer_shut;
         see!((how, self.ours.shutdown(how)));
         self.read_shut |= how != SHUT_WR;
         self.write_shut |= how != SHUT_RD;
@@ -205,6 +232,8 @@ impl Run {
         let Some(peer) = self.peer.take() else { return };
         note("the peer", way);
         let is_over = self.peer_shut && self.write_shut;
+        self.is_edge_due |= !self.peer_shut && !self.is_reset;
+        self.may_move |= is_same_host() && (way != "shuts down" || self.write_shut);
         self.peer_shut = true;
         match way {
             "shuts down" => {
@@ -245,9 +274,4 @@ impl Run {
                 & peer.is_none_or(|peer| settled(peer, theirs, self.sent))
         });
     }
-}
-
-/// A spent watch reports a hang-up once more after its connection has had to leave shared memory.
-fn one_shot() -> c_int {
-    if is_same_host() { 0 } else { EPOLLONESHOT }
 }
