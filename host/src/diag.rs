@@ -135,8 +135,9 @@ impl Diag {
     }
 
     /// The socket at the flow's local end, if its connection is established and a process holds it.
-    pub fn established(&mut self, flow: &Flow) -> io::Result<Option<Established>> {
-        let mut question = question_about(flow, 0);
+    /// One that is bound to an interface is found only under that.
+    pub fn established(&mut self, flow: &Flow, interface: u32) -> io::Result<Option<Established>> {
+        let mut question = question_about(flow, interface);
         question[2] = 1 << (INET_DIAG_INFO - 1);
         let request = Request::new(SOCK_DIAG_BY_FAMILY, 0, &question);
         match self.0.ask(request, |answer| established(&answer)) {

@@ -1,6 +1,6 @@
 //! The process's side of the `local` transport: its rule file, and the thread that serves it.
 //!
-//! That thread starts with the first connection in shared memory, and sleeps unless a peer leaves, a
+//! That thread starts with the first connection that meets its peer, and sleeps unless a peer leaves, a
 //! ring needs trimming, the firewall changes, or `warmwire stat` asks. The transport works without
 //! it, but then serves a peer that leaves only during the program's own calls.
 
@@ -34,7 +34,7 @@ pub(super) struct SameHost {
     pub requests: Mutex<Vec<Arc<spawn::Request>>>,
 }
 
-/// The process, if a connection of its own has ever shared memory.
+/// The process, if a connection of its own has ever met its peer.
 #[inline]
 pub fn user() -> Option<&'static Process> {
     Process::current().filter(|process| process.local.is_used() && process.is_self())

@@ -67,6 +67,8 @@ pub enum Role {
 pub enum Next {
     Stay,
     Share(Met),
+    /// It must stay on the kernel although its peer has come.
+    Refuse(Reason),
     Leave(Reason),
 }
 
@@ -180,9 +182,12 @@ impl Followed {
                 self.with_fd(|fd| meeting::begin(local, fd, &flow))
             }
         };
-        match progress.unwrap_or(Progress::Refused(Reason::Local)) {
+        let Some(progress) = progress else {
+            return Next::Leave(Reason::Local);
+        };
+        match progress {
             Progress::Met(met) => Next::Share(met),
-            Progress::Refused(reason) => Next::Leave(reason),
+            Progress::Refused(reason) => Next::Refuse(reason),
             Progress::Waiting(meeting) => {
                 self.meeting = Some(meeting);
                 self.wait(Reason::PlainPeer)

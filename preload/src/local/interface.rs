@@ -41,6 +41,7 @@ impl Local {
         }
         let attempt = action(locked.get(to.key()));
         locked.after_call(to.key());
+        locked.count_transfer();
         attempt
     }
 }

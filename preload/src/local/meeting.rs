@@ -102,6 +102,8 @@ fn call(
     place: &SocketAddrUnix,
 ) -> Result<Progress> {
     if let Err(reason) = local.policy.check_move(flow) {
+        // A call without a mark makes the listener look for itself, and so find the true reason.
+        let _ = net::connect(&socket, place);
         return Ok(Progress::Refused(reason));
     }
     let mark = (u64::from_ne_bytes(sys::random_bytes()?) | MARKED) & !ANSWER;
@@ -145,17 +147,15 @@ impl Meeting {
                 Err(Errno::AGAIN) => break,
                 Err(error) => return Progress::Failed(error),
             };
+            if let Err(reason) = local.policy.check_move(flow) {
+                return Progress::Refused(reason);
+            }
             let mark = name.and_then(|name| mark_of(&name.try_into().ok()?));
             let Some(mark) = mark.filter(|&mark| local.peer_mark(fd, flow) == Some(mark)) else {
                 continue;
             };
             drop(self);
-            return match local.policy.check_move(flow) {
-                Ok(()) => {
-                    offer(local, fd, channel, mark).map_or_else(Progress::Failed, Progress::Met)
-                }
-                Err(reason) => Progress::Refused(reason),
-            };
+            return offer(local, fd, channel, mark).map_or_else(Progress::Failed, Progress::Met);
         }
         Progress::Waiting(self)
     }

@@ -5,7 +5,7 @@
 use std::os::fd::OwnedFd;
 use std::ptr::{self, NonNull};
 
-use rustix::fs::{self, MemfdFlags, Mode, SealFlags};
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
@@ -27,6 +27,15 @@ pub struct Region(NonNull<u8>);
 
 // SAFETY: it owns its mapping, which no thread-local state refers to.
 unsafe impl Send for Region {}
+
+/// Whether the kernel may refuse one of the file's pages, which raises `SIGBUS`. It does that only
+/// with strict overcommit. Allocating them ahead would not help, since the peer can free them.
+pub fn may_fault() -> bool {
+    let mut mode = [0];
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC;
+    let file = fs::open(c"/proc/sys/vm/overcommit_memory", flags, Mode::empty());
+    file.and_then(|file| rustix::io::read(file, &mut mode)) == Ok(1) && mode == *b"2"
+}
 
 /// Makes the file.
 pub fn create() -> Result<OwnedFd> {

@@ -56,14 +56,14 @@ pub struct Local {
     pub policy: policy::Policy,
     pub heirs: heirs::Heirs,
     sources: OnceLock<&'static Sources>,
-    /// Made for the first connection that shares memory.
+    /// Made for the first connection whose peer has the library.
     source: OnceLock<Option<&'static SharedSource>>,
     budget: budget::Budget,
     churn: Mutex<churn::Churn>,
     diag: Mutex<Option<Diag>>,
     busy_after: AtomicU32,
     empty_receives: AtomicU32,
-    /// A connection has moved to shared memory since this was last cleared.
+    /// A connection has met its peer since this was last cleared.
     wants_thread: AtomicBool,
     /// [`tick`](Self::tick) is due every [`TICK`].
     needs_ticks: AtomicBool,
@@ -157,7 +157,7 @@ impl Local {
         })
     }
 
-    /// Whether a connection has ever shared memory.
+    /// Whether a connection's peer has ever had the library.
     #[inline]
     pub fn is_used(&self) -> bool {
         self.source().is_some()
@@ -170,10 +170,13 @@ impl Local {
             Some(diag) => diag,
             None => slot.insert(Diag::open().ok()?),
         };
+        // A link-local address binds both ends to its interface.
+        let interface = kernel::get_int_option(fd, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX);
+        let mut find = |flow| (diag.established(&flow, interface.unwrap_or(0) as u32)).ok()?;
         // An inherited socket may belong to another namespace, and a stranger here have its addresses.
-        let (own, inode) = (diag.established(flow).ok()??, kernel::identity(fd)?.1);
+        let (own, inode) = (find(*flow)?, kernel::identity(fd)?.1);
         let (local, remote) = (flow.remote, flow.local);
-        let peer = diag.established(&Flow { local, remote }).ok()??;
+        let peer = find(Flow { local, remote })?;
         (u64::from(own.inode) == inode).then_some(peer.max_pacing_rate)
     }
 
@@ -221,16 +224,7 @@ impl Local {
 
     /// Sends the connections that a rule could now act on back to the kernel.
     pub fn review_firewall(&self) {
-        let Some(mut locked) = self.source().map(SharedSource::lock_for_service) else {
-            return;
-        };
-        for key in locked.keys_where(|_| true) {
-            if let Some(flow) = locked.get(key).followed.flow
-                && let Err(reason) = self.policy.judge(&flow)
-            {
-                locked.depart(key, Departure::for_good(reason));
-            }
-        }
+        (self.source().into_iter()).for_each(|it| it.lock_for_service().review_firewall());
     }
 
     pub fn set_capture(&self, capture: Option<Capture>) {

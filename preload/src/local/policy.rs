@@ -9,6 +9,7 @@ use std::time::Duration;
 use warmwire_host::network::{Flow, Judgement, Network, Packets, own_addresses};
 use warmwire_host::rules::Rules;
 
+use super::memory;
 use crate::descriptors::Reason;
 use crate::lane::Host;
 use crate::sys::settings::settings;
@@ -19,10 +20,6 @@ use crate::sys::{self, Instant, io_uring};
 const ADDRESS_LIFETIME: Duration = Duration::from_secs(1);
 /// The index of `lo` in every namespace.
 const LOOPBACK: u32 = 1;
-/// Behind a firewall that we cannot read, a connection returns to the kernel after this long, so that
-/// a ban acts. Each other connection adds to that, which keeps the moves under 5% of a core.
-const STAY: Duration = Duration::from_secs(2);
-const STAY_PER_CONNECTION: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub struct Policy {
@@ -36,8 +33,7 @@ pub struct Policy {
     network: Mutex<Option<Network>>,
     /// The version of its rules that the connections were last held against.
     reviewed: AtomicU64,
-    /// There are signs of a firewall, but the process may not read its rules.
-    has_hidden_firewall: AtomicBool,
+    may_fault: OnceLock<bool>,
 }
 
 impl Policy {
@@ -100,6 +96,8 @@ impl Policy {
         // We would not see its requests, which would miss the bytes in a ring.
         if io_uring::is_built_in() {
             return Err(Reason::IoUring);
+        } else if *self.may_fault.get_or_init(memory::may_fault) {
+            return Err(Reason::Limit.naming("shared memory is unsafe with vm.overcommit_memory=2"));
         }
         match self.open_host() {
             _ if settings().bypass_firewall => {}
@@ -109,12 +107,13 @@ impl Policy {
         self.judge(flow)
     }
 
-    /// Fails if a rule, as they were last read, could act on the flow's later packets.
+    /// Fails if a rule, as they were last read, could act on the flow's later packets, or if there is a
+    /// sign of rules that the process may not read.
     pub fn judge(&self, flow: &Flow) -> Result<(), Reason> {
         if settings().bypass_firewall {
             return Ok(());
         } else if let Some(host) = self.open_host() {
-            return self.judge_by(&mut host.network.lock(), flow);
+            return judge(&mut host.network.lock(), flow);
         }
         let mut slot = self.network.lock();
         let network = match &mut *slot {
@@ -123,21 +122,7 @@ impl Policy {
                 Reason::Firewall.naming(format_args!("it cannot be read: {error}"))
             })?),
         };
-        self.judge_by(network, flow)
-    }
-
-    /// Docker and ufw leave the signs of a firewall on most hosts, and let loopback alone. So where
-    /// the rules cannot be read, the packets that have just passed count as their consent for a while.
-    fn judge_by(&self, network: &mut Network, flow: &Flow) -> Result<(), Reason> {
-        let verdict = judge(network, flow);
-        let is_hidden = verdict.is_err() && !network.has_read_firewall();
-        self.has_hidden_firewall.store(is_hidden, Relaxed);
-        if is_hidden { Ok(()) } else { verdict }
-    }
-
-    /// How long a connection that has just been judged may stay in shared memory, beside so many others.
-    pub fn longest_stay(&self, others: usize) -> Option<Duration> {
-        (self.has_hidden_firewall.load(Relaxed)).then(|| STAY + STAY_PER_CONNECTION * others as u32)
+        judge(network, flow)
     }
 
     /// Without an engine: what becomes readable when the firewall may have changed. Nothing tells a
@@ -148,7 +133,8 @@ impl Policy {
         readable.flat_map(Network::descriptors).collect()
     }
 
-    /// Takes in what those descriptors announce. True if the rules have changed since the last call.
+    /// Without an engine: reads the rules, or their signs, again. True if they have changed since the
+    /// last call.
     pub fn refresh_firewall(&self) -> bool {
         self.network.lock().as_mut().is_some_and(|network| {
             network.refresh();

@@ -68,6 +68,8 @@ pub struct Firewall {
     ipsec: Ipsec,
     /// Only where we cannot follow the rules: the kernel tracks connections just when a rule needs
     /// it to, and anyone may read how many.
+    looks_for_tracking: bool,
+    /// That number, once its file exists.
     tracked_connections: Option<ProcFile>,
     ruleset: Ruleset,
     /// Counts the changes to the rules.
@@ -91,6 +93,7 @@ impl Firewall {
             nftables,
             legacy: [0, 1].map(|nth| Legacy::new(nth == 1, parent.map(|it| &it.legacy[nth]))),
             ipsec,
+            looks_for_tracking: false,
             tracked_connections: None,
             ruleset: Ruleset {
                 ipsec: policies,
@@ -109,11 +112,8 @@ impl Firewall {
         // Connection tracking may be on only because of rules that the parent has read.
         let explained =
             firewall.nftables.has_tables || firewall.legacy.iter().any(Legacy::has_read_tables);
-        if firewall.nftables.is_unsubscribed() && !explained {
-            firewall.tracked_connections =
-                ProcFile::open(c"/proc/sys/net/netfilter/nf_conntrack_count").ok();
-            firewall.look_for_tracking();
-        }
+        firewall.looks_for_tracking = firewall.nftables.is_unsubscribed() && !explained;
+        firewall.look_for_tracking();
         firewall.note_change();
         Ok(firewall)
     }
@@ -194,7 +194,8 @@ impl Firewall {
         self.ipsec.drain();
         let answer = keeper.rules_since(self.keepers_version).ok()?;
         self.nftables.note_replaced();
-        (self.ipsec.is_outdated, self.tracked_connections) = (false, None);
+        self.ipsec.is_outdated = false;
+        (self.looks_for_tracking, self.tracked_connections) = (false, None);
         let Some((version, ruleset)) = answer else {
             return Some(false);
         };
@@ -212,13 +213,18 @@ impl Firewall {
 
     /// The finding stays, since an idle moment says nothing about the rules.
     fn look_for_tracking(&mut self) -> bool {
+        // The file appears with the kernel module.
+        if self.looks_for_tracking && self.tracked_connections.is_none() {
+            self.tracked_connections =
+                ProcFile::open(c"/proc/sys/net/netfilter/nf_conntrack_count").ok();
+        }
         let count = (self.tracked_connections.as_ref()).and_then(|file| file.read().ok());
         let is_tracking = count.is_some_and(|count| count.trim_ascii() != b"0");
         if is_tracking {
             let reason = "the kernel tracks connections for firewall rules that cannot be read \
                           without CAP_NET_ADMIN";
             self.ruleset.nftables.unreadable = Some(Filtering(reason.into()));
-            self.tracked_connections = None;
+            (self.looks_for_tracking, self.tracked_connections) = (false, None);
         }
         is_tracking
     }

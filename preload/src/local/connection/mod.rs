@@ -21,9 +21,9 @@ use crate::local::ring::{Corrupt, Reader, Writer};
 use crate::local::socket::Slot;
 use crate::local::tap::Tap;
 use crate::readiness::{READABLE, Waiters};
+use crate::sys::kernel;
 use crate::sys::shared_futex::SharedFutex;
 use crate::sys::sync::Arc;
-use crate::sys::{Instant, kernel};
 
 pub const WRITABLE: u32 = (EPOLLOUT | EPOLLWRNORM) as u32;
 pub const FAILED: u32 = (EPOLLERR | EPOLLHUP) as u32;
@@ -54,8 +54,6 @@ pub struct Connection {
     pub slot: Arc<Slot>,
     pub channel: Budgeted,
     pub tap: Option<Box<Tap>>,
-    /// When it must pass through a firewall again whose rules we cannot read.
-    pub expiry: Option<Instant>,
     /// What had been written, and what of it was unread, at the last tick.
     at_last_tick: (u64, usize),
     identity: Option<(u64, u64)>,
@@ -108,7 +106,6 @@ impl Connection {
             slot,
             channel: met.channel,
             tap: None,
-            expiry: None,
             at_last_tick: (0, 0),
             futile_looks: 0,
             skipped_looks: 0,

@@ -146,16 +146,19 @@ impl Connection {
         self.depart(Departure::for_good(reason));
     }
 
-    /// Whether [`tick`](Self::tick) has anything to watch.
+    /// Whether it has work to do while the program is away: a ring to watch, or a flush to finish.
     #[inline(always)]
     pub fn needs_ticks(&self) -> bool {
-        self.writer.is_open() && (self.writer.is_spread() || self.wants_room)
+        match self.writer.is_open() {
+            true => self.writer.is_spread() || self.wants_room,
+            false => !self.writer.is_fresh() && !self.writer.is_done(),
+        }
     }
 
     /// Frees an idle ring's memory. One that is full or spread, and that nobody reads, goes back to the
     /// kernel, whose buffers are larger: two programs that both write before they read may rely on that.
     pub fn tick(&mut self) {
-        if !self.needs_ticks() {
+        if !(self.writer.is_open() && self.needs_ticks()) {
             return;
         }
         let queued = self.writer.queued();

@@ -1,4 +1,4 @@
-//! The ways out of shared memory: a close, a hand-off, a peer that leaves, and the ticks.
+//! The ways out of shared memory: a close, a hand-off, a peer that leaves, the firewall, and the ticks.
 
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,15 +10,20 @@ use crate::descriptors::{Entry, Reason, totals};
 use crate::local::connection::{Connection, Departure};
 use crate::local::{TICK, stand_in};
 use crate::readiness::Watches;
-use crate::sys;
 use crate::sys::kernel::{self, Descriptor};
 use crate::sys::sync::Arc;
+use crate::sys::{self, Instant};
 
 use super::Connections;
 
 /// The longest that a call waits for peers to give back what their rings hold. One that is stopped
 /// does so when it goes on.
 const PATIENCE: Duration = Duration::from_millis(500);
+/// While connections are in use, the firewall is looked at this often. Nothing announces its signs to a
+/// process that may not read it, and a timer would wake an idle pair.
+const FIREWALL_PERIOD: Duration = Duration::from_millis(250);
+/// A program that never waits reads the clock for that once in this many calls.
+const CALLS_PER_CLOCK: u64 = 64;
 
 impl Connections {
     /// Takes a connection out. Its watches are then in no set.
@@ -132,20 +137,44 @@ impl Connections {
         self.take_events(self.departures.as_raw_fd());
     }
 
+    /// Sends the connections that a rule could now act on back to the kernel.
+    pub fn review_firewall(&mut self) {
+        for key in self.keys_where(|_| true) {
+            if let Some(flow) = self.get(key).followed.flow
+                && let Err(reason) = self.local.policy.judge(&flow)
+            {
+                self.depart(key, Departure::for_good(reason));
+            }
+        }
+    }
+
+    /// Counts a send or receive. Any connection may be gone afterwards.
+    #[inline(always)]
+    pub fn count_transfer(&mut self) {
+        self.transfers += 1;
+        if self.transfers.is_multiple_of(CALLS_PER_CLOCK) {
+            self.watch_firewall(sys::now());
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn watch_firewall(&mut self, now: Instant) {
+        let (transfers, time) = self.at_firewall_look;
+        if self.transfers != transfers && now >= time + FIREWALL_PERIOD {
+            self.at_firewall_look = (self.transfers, now);
+            if self.local.policy.refresh_firewall() {
+                self.review_firewall();
+            }
+        }
+    }
+
     /// True if another tick is needed.
     pub fn tick(&mut self) -> bool {
-        let now = sys::now();
-        for key in self.keys_where(|it| it.expiry.is_some_and(|expiry| now >= expiry)) {
-            self.get(key).expiry = None;
-            self.depart(key, Departure::for_now(Reason::Firewall));
-        }
         for key in self.keys_where(|it| it.needs_ticks() || it.departure.is_some()) {
             self.get(key).tick();
             self.announce(key, 0);
         }
-        let is_flushing = |it: &Connection| it.departure.is_some() && !it.writer.is_done();
-        (self.all.0.iter())
-            .any(|(_, it)| it.needs_ticks() || it.expiry.is_some() || is_flushing(it))
+        self.all.0.iter().any(|(_, it)| it.needs_ticks())
     }
 
     /// Does the ticks of a process that has no thread for them. Gives the time until the next.

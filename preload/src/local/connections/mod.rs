@@ -53,6 +53,9 @@ pub struct Connections {
     asked_kernel: Instant,
     next_idle_check: Instant,
     next_tick: Instant,
+    transfers: u64,
+    /// That count, and the time, when the firewall was last looked at.
+    at_firewall_look: (u64, Instant),
 }
 
 #[derive(Default)]
@@ -97,6 +100,8 @@ impl Connections {
             asked_kernel: Instant::default(),
             next_idle_check: Instant::default(),
             next_tick: Instant::default(),
+            transfers: 0,
+            at_firewall_look: Default::default(),
         }
     }
 
@@ -127,26 +132,23 @@ impl Connections {
         !self.active.is_empty()
     }
 
-    /// Takes in a connection whose ends have met. The caller has locked `slot`.
-    pub fn add(
-        &mut self,
-        met: Met,
-        followed: Box<Followed>,
-        slot: Arc<Slot>,
-    ) -> std::result::Result<u32, Box<Followed>> {
+    /// Takes in a connection whose ends have met. The caller has locked `slot`. On failure it is left
+    /// to the kernel.
+    pub fn add(&mut self, met: Met, followed: Box<Followed>, slot: Arc<Slot>) -> Option<u32> {
         let key = self.all.0.vacant_key() as u32;
-        if self.register(key, &met, &followed).is_err() {
+        // A review of the firewall during the meeting did not include it.
+        let verdict = (followed.flow).map_or(Ok(()), |flow| self.local.policy.judge(&flow));
+        let register = |()| self.register(key, &met, &followed).or(Err(Reason::Limit));
+        if let Err(reason) = verdict.and_then(register) {
             followed.with_fd(|fd| crate::local::kernel_socket::set_mark(fd, None));
-            return Err(followed);
+            followed.leave_to_kernel(reason);
+            thread::wake_all();
+            return None;
         }
         followed.watches.mirror(EPOLL_CTL_DEL, &followed.file);
         totals::taken_over(Reason::Local);
         let mut connection = Connection::new(met, followed, slot);
         connection.tap = Tap::new(self.local.capture.lock().as_ref(), &connection.followed);
-        if let Some(stay) = self.local.policy.longest_stay(self.all.0.len()) {
-            connection.expiry = Some(sys::now() + stay);
-            self.local.request_ticks();
-        }
         connection.refresh();
         let followed = &mut connection.followed;
         // Whatever holds: a thread in the kernel's `epoll_wait` must come back to poll the rings.
@@ -157,7 +159,7 @@ impl Connections {
         self.activate(key);
         self.waiting.ready.tidy(&mut self.all);
         thread::wake_all();
-        Ok(key)
+        Some(key)
     }
 
     fn register(&self, key: u32, met: &Met, followed: &Followed) -> Result<()> {
@@ -265,6 +267,7 @@ impl Connections {
         self.take_events(self.events.as_raw_fd());
         if now >= self.next_idle_check {
             self.next_idle_check = now + IDLE;
+            self.watch_firewall(now);
             let has_few = self.active.len() <= FEW;
             self.arm_where(|it| !std::mem::take(&mut it.was_used) && !has_few);
         }

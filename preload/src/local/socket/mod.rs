@@ -137,6 +137,7 @@ impl LocalSocket {
         if locked.contains(key) {
             locked.after_call(key);
         }
+        locked.count_transfer();
         Ok(is_over.map(|_| blocked)?)
     }
 }
@@ -196,10 +197,14 @@ impl OnKernel<'_> {
         } else {
             followed.advance(local)
         };
+        if matches!(next, Next::Refuse(_)) {
+            // That starts the thread which tells `warmwire stat` the reason.
+            local.open_source();
+        }
         let (met, source) = match next {
             Next::Stay => return None,
             Next::Share(met) => (met, local.open_source()),
-            Next::Leave(reason) => {
+            Next::Refuse(reason) | Next::Leave(reason) => {
                 self.leave(reason);
                 crate::sys::thread::wake_all();
                 return None;
@@ -211,9 +216,8 @@ impl OnKernel<'_> {
             followed.leave_to_kernel(Reason::Limit);
             return None;
         };
-        let added = locked.add(met, followed, Arc::clone(&self.socket.slot));
-        let key = added.map_err(|followed| followed.leave_to_kernel(Reason::Limit));
-        Some((locked, key.ok()?))
+        let key = locked.add(met, followed, Arc::clone(&self.socket.slot))?;
+        Some((locked, key))
     }
 }
 

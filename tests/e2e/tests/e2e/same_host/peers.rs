@@ -26,13 +26,15 @@ fn every_address_of_the_host_is_shared_with_or_without_rings_and_in_silence() {
             true => host.stage.server.preloaded(Backend::Packet, PEER),
             false => host.preloaded(PEER),
         };
+        let script = "ip address add fe80::9/64 dev eth0 nodad; ip -o link show eth0 | cut -d: -f1";
+        let link_local = format!("[fe80::9%{}]:{PORT}", host.stage.server.sh(script).trim());
+        let link_local: SocketAddr = link_local.parse().unwrap();
         let server = host.serve(peer(&host));
         let loopback = ["127.0.0.1", "::1", "::ffff:127.0.0.9"].map(|ip| ip.parse().unwrap());
-        for ip in loopback
-            .into_iter()
-            .chain([SERVER_V4.into(), SERVER_V6.into()])
-        {
-            host.stage.address = SocketAddr::new(ip, PORT);
+        let own = [SERVER_V4.into(), SERVER_V6.into()];
+        let plain = (loopback.into_iter().chain(own)).map(|ip| SocketAddr::new(ip, PORT));
+        for address in plain.chain([link_local]) {
+            host.stage.address = address;
             let mut client = host.call(peer(&host), &[TALK, "stream 1000000"]);
             host.assert_shared(&mut client, 0, true);
             assert_eq!(client.wait().success().stderr, "");

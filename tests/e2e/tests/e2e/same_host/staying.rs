@@ -1,10 +1,13 @@
 //! What keeps a connection within the host on the kernel.
 
+use std::net::TcpStream;
+use std::time::Duration;
+
 use warmwire_e2e::PORT;
 use warmwire_harness::{Backend, Process, run, wait_until};
 
 use super::{OneHost, TALK, stat, warmwire};
-use crate::{PEER, io_uring, resume};
+use crate::{PEER, io_uring};
 
 #[test]
 fn a_peer_without_the_library_gets_ordinary_tcp() {
@@ -76,23 +79,74 @@ fn a_rule_that_could_act_on_the_flow_keeps_it_on_the_kernel_or_sends_it_back() {
     host.assert_shared(&mut host.call(bypassing, &[TALK]), 0, true);
 }
 
+const TRACKING_RULE: &str = "ct state invalid drop";
+
+/// The thread that answers `warmwire stat` starts in the background.
+fn wait_until_it_blames_tracking(process: &Process) {
+    wait_until("`stat` gives the cause and the cure", || {
+        let text = run(warmwire().args(["stat", &process.id().to_string()])).stdout;
+        text.contains("the kernel tracks connections") && text.contains("WARMWIRE_BYPASS_FIREWALL")
+    });
+}
+
 /// As on a host with Docker or ufw.
 #[test]
-fn behind_a_firewall_that_cannot_be_read_it_moves_and_a_ban_still_acts() {
+fn a_sign_of_rules_that_cannot_be_read_keeps_it_on_the_kernel_and_both_ends_say_so() {
     let host = OneHost::new();
-    add_rule(&host, "ct state invalid drop");
-    let (_server, mut client) = host.pair();
-    let totals = |client: &Process| run(warmwire().args(["stat", &client.id().to_string()])).stdout;
-    assert!(totals(&client).contains(" 1 taken over"));
-    add_rule(&host, &format!("tcp dport {PORT} counter drop"));
-    wait_until("it is back on the kernel", || {
-        totals(&client).contains(" 1 handed off")
-    });
-    resume(&mut client);
-    wait_until("the rule drops a request", || {
-        !(host.stage.server.sh("nft list ruleset")).contains("packets 0")
-    });
-    assert!(!client.stdout().contains("step 0"));
+    add_rule(&host, TRACKING_RULE);
+    let (server, mut client) = host.pair();
+    host.assert_shared(&mut client, 0, false);
+    wait_until_it_blames_tracking(&client);
+    wait_until_it_blames_tracking(&server);
+    drop(server);
+
+    let bypassing = || {
+        let mut peer = host.preloaded(PEER);
+        peer.env("WARMWIRE_BYPASS_FIREWALL", "1");
+        peer
+    };
+    let _server = host.serve(bypassing());
+    host.assert_shared(&mut host.call(host.preloaded(PEER), &[TALK]), 0, false);
+    host.assert_shared(&mut host.call(bypassing(), &[TALK]), 0, true);
+}
+
+#[test]
+fn a_sign_that_appears_later_sends_it_back_once_it_is_used() {
+    // One client waits for each answer, and the other never waits.
+    for step in ["talk 1", "repeat 64 send 1"] {
+        let (host, steps) = (OneHost::new(), [step; 50]);
+        let mut server = host.preloaded(PEER);
+        server.env("WARMWIRE_BYPASS_FIREWALL", "1");
+        let _server = host.serve(server);
+        let mut client = host.call(host.preloaded(PEER), &[&[TALK], &steps[..]].concat());
+        host.assert_shared(&mut client, 0, true);
+        add_rule(&host, TRACKING_RULE);
+        // Another connection, for the kernel to track.
+        let _other = (host.stage.server).enter(|| TcpStream::connect(host.stage.address).unwrap());
+        // It looks at most four times a second.
+        let has_left = (1..=steps.len()).any(|nth| {
+            std::thread::sleep(Duration::from_millis(20));
+            host.segments_of_step(&mut client, nth);
+            stat(&client)["sockets"][0]["shared_memory"] != true
+        });
+        assert!(has_left, "{step}");
+        wait_until_it_blames_tracking(&client);
+    }
+}
+
+/// The kernel would answer the first touch of a page with `SIGBUS` once its commit limit is reached.
+#[test]
+fn strict_overcommit_keeps_it_on_the_kernel() {
+    let host = OneHost::new();
+    let _server = host.serve(host.preloaded(PEER));
+    for (mode, is_shared) in [("1\n", true), ("2\n", false)] {
+        // The setting is the whole machine's, so the client gets a mount namespace with a copy.
+        let script = r#"mount --bind "$0" /proc/sys/vm/overcommit_memory && exec "$@""#;
+        let mut client = host.preloaded("unshare");
+        client.args(["-m", "sh", "-c", script, &host.stage.write("mode", mode)]);
+        client.arg(PEER);
+        host.assert_shared(&mut host.call(client, &[TALK]), 0, is_shared);
+    }
 }
 
 #[test]
