@@ -102,6 +102,9 @@ trials! {
     ]);
     // That scenario's peer is a neighbour on the link.
     same_host_connecting: trial("connecting").on_one_host(WithoutRings, &["link_local_addresses_have_a_scope"]);
+    same_host_invisibility: trial("invisibility").on_one_host(WithoutRings, &[]);
+    same_host_process_dispositions: trial("process::dispositions").on_one_host(WithoutRings, &[]);
+    same_host_process_limits: trial("process::limits").on_one_host(WithoutRings, &[]);
     same_host_listening: trial("listening").on_one_host(WithoutRings, &[]);
     same_host_handoff_fork: trial("handoff::fork").on_one_host(BesideRings, &[]);
     same_host_handoff_exec: trial("handoff::exec").on_one_host(WithoutRings, &[]);
