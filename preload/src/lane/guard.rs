@@ -21,9 +21,12 @@ impl Protocols {
     #[inline(always)]
     pub fn each_other<P>(&mut self, own: &mut P, mut visit: impl FnMut(&mut dyn Protocol)) {
         if self.0.len() > usize::from(size_of::<P>() != 0) {
-            let is_other = |it: &&mut NonNull<_>| !std::ptr::addr_eq(it.as_ptr(), own);
-            // SAFETY: as in `iter`. The one that is borrowed already is left out.
-            (self.0.iter_mut().filter(is_other)).for_each(|it| visit(unsafe { it.as_mut() }));
+            for protocol in &mut self.0 {
+                if !std::ptr::addr_eq(protocol.as_ptr(), own) {
+                    // SAFETY: as in `iter`. The one that is borrowed already is left out.
+                    visit(unsafe { protocol.as_mut() });
+                }
+            }
         }
     }
 
@@ -97,8 +100,19 @@ impl<P: Protocol> Attached<P> {
     /// Runs `action` under [`lock`](Self::lock), without a call to move or drop the guard.
     #[inline(always)]
     pub fn with<R>(&self, action: impl FnOnce(&mut Guard<'static, P>) -> R) -> R {
+        self.with_lock_only(
+            #[inline(always)]
+            |guard| {
+                guard.poll();
+                action(guard)
+            },
+        )
+    }
+
+    /// The same under [`lock_only`](Self::lock_only).
+    #[inline(always)]
+    pub fn with_lock_only<R>(&self, action: impl FnOnce(&mut Guard<'static, P>) -> R) -> R {
         let mut guard = self.lock_only();
-        guard.poll();
         let result = action(&mut guard);
         guard.release();
         std::mem::forget(guard);
@@ -162,7 +176,7 @@ impl<'a, P: Protocol> Guard<'a, P> {
 
     /// Brings the lane up to date, for the program.
     #[inline(always)]
-    fn poll(&mut self) {
+    pub fn poll(&mut self) {
         let heartbeat = &self.lane.heartbeat;
         heartbeat.store(heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
         let (own, state) = self.split();

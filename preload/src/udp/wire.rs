@@ -80,12 +80,19 @@ impl Header {
 
 #[inline(always)]
 fn field<const LEN: usize>(bytes: &[u8], at: usize) -> [u8; LEN] {
-    std::array::from_fn(|index| bytes[at + index])
+    let mut field = [0; LEN];
+    field.copy_from_slice(&bytes[at..at + LEN]);
+    field
 }
 
 #[inline(always)]
 fn number(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes(field(bytes, at))
+}
+
+#[inline(always)]
+fn put(bytes: &mut [u8], at: usize, words: &[[u8; 2]]) {
+    bytes[at..at + 2 * words.len()].copy_from_slice(words.as_flattened());
 }
 
 /// The ones' complement sum of RFC 1071, in little-endian words and not yet folded.
@@ -304,24 +311,23 @@ impl Template {
         let udp_len = (UDP_HEADER + particulars.payload_len) as u16;
         let head: &mut [u8; 64] = room.first_chunk_mut().expect("a frame's room");
         *head = self.bytes;
-        let mut put = |at: usize, word: [u8; 2]| head[at..at + 2].copy_from_slice(&word);
         let pseudo = u64::from(self.pseudo_sum) + u64::from(udp_len.swap_bytes());
-        let mut put_udp = |at: usize| {
-            put(at + 2, particulars.destination_port.to_be_bytes());
-            put(at + 4, udp_len.to_be_bytes());
-            put(at + 6, fold(pseudo).to_le_bytes());
-        };
+        // All of the UDP header but the source port.
+        let udp = [
+            particulars.destination_port.to_be_bytes(),
+            udp_len.to_be_bytes(),
+            fold(pseudo).to_le_bytes(),
+        ];
         if self.is_v4 {
-            put_udp(ETHERNET + IPV4_HEADER);
             let (len, id) = (udp_len + IPV4_HEADER as u16, particulars.id);
-            let words = [self.header_sum, len.swap_bytes(), id.swap_bytes()];
-            put(ETHERNET + 2, len.to_be_bytes());
-            put(ETHERNET + 4, id.to_be_bytes());
-            let total = fold(words.into_iter().map(u64::from).sum());
-            put(ETHERNET + 10, (!total).to_le_bytes());
+            let changes = u64::from(len.swap_bytes()) + u64::from(id.swap_bytes());
+            let total = fold(u64::from(self.header_sum) + changes);
+            put(head, ETHERNET + 2, &[len.to_be_bytes(), id.to_be_bytes()]);
+            put(head, ETHERNET + 10, &[(!total).to_le_bytes()]);
+            put(head, ETHERNET + IPV4_HEADER + 2, &udp);
         } else {
-            put_udp(ETHERNET + IPV6_HEADER);
-            put(ETHERNET + 4, udp_len.to_be_bytes());
+            put(head, ETHERNET + 4, &[udp_len.to_be_bytes()]);
+            put(head, ETHERNET + IPV6_HEADER + 2, &udp);
         }
         let mut end = self.len();
         for part in payload {
