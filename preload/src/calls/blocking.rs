@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use libc::pollfd;
 use rustix::net::sockopt;
 
 use super::Held;
+use super::socket_sleep::SocketSleep;
 use crate::descriptors::File;
 use crate::readiness::{self, Condition, KernelFds, SourceSet, Timeout};
 use crate::sys::outcome::{Outcome, Stop};
@@ -61,6 +61,7 @@ pub fn run<O: Operation>(
         held,
         operation,
         blocked,
+        sleep: SocketSleep::default(),
     };
     loop {
         match readiness::until(sources, &mut waiting, timeout)? {
@@ -90,6 +91,7 @@ struct Waiting<'a, O> {
     operation: &'a mut O,
     /// `None` once the kernel carries the socket.
     blocked: Option<Blocked>,
+    sleep: SocketSleep,
 }
 
 impl<O> Waiting<'_, O> {
@@ -103,6 +105,9 @@ impl<O: Operation> Condition for Waiting<'_, O> {
 
     #[inline]
     fn check(&mut self, thorough: bool) -> Outcome<Option<End>> {
+        if thorough {
+            self.sleep.acknowledge();
+        }
         if self.blocked.is_none() {
             return Ok(self.operation.on_kernel(self.held)?.then_some(End::Done));
         }
@@ -120,11 +125,7 @@ impl<O: Operation> Condition for Waiting<'_, O> {
 
     fn kernel_fds(&self, fds: &mut KernelFds) {
         if self.has_kernel_part() && self.recheck().is_none() {
-            fds.push(pollfd {
-                fd: self.held.socket.file().fd_to_poll(),
-                events: O::EVENTS,
-                revents: 0,
-            });
+            fds.push(self.sleep.target(self.held.socket.file(), O::EVENTS));
             fds.extend(
                 self.blocked
                     .and_then(|it| it.overflow)

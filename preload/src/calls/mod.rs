@@ -11,6 +11,7 @@ pub mod kernel_tcp;
 pub mod poll;
 pub mod same_host;
 pub mod select;
+mod socket_sleep;
 pub mod transfer;
 
 use std::os::fd::RawFd;

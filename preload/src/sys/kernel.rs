@@ -247,11 +247,16 @@ impl LazyEvent {
 
 /// Whether `fd` has one of `events`, or an error, right now.
 pub fn is_ready(fd: RawFd, events: i16) -> bool {
+    ready_events(fd, events) != 0
+}
+
+/// Which of them it has.
+pub fn ready_events(fd: RawFd, events: i16) -> i16 {
     let mut fds = [pollfd {
         events,
         ..readable(fd)
     }];
-    poll(&mut fds, Some(Duration::ZERO)) == Ok(1)
+    poll(&mut fds, Some(Duration::ZERO)).map_or(0, |_| fds[0].revents)
 }
 
 pub fn epoll_control(
