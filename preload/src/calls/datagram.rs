@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+use libc::POLLRDHUP;
 use rustix::io::{Errno, Result};
 
 use super::blocking::{self, Operation};
@@ -109,11 +110,13 @@ impl Operation for Inbound<'_, '_> {
     }
 
     fn on_kernel(&mut self, held: Held) -> Outcome<bool> {
+        let may_wait = self.flags & libc::MSG_DONTWAIT == 0 && !held.socket.file().is_nonblocking();
         let receive = |fd| -> Result<bool> {
             match message::receive(fd, self.buffers, self.control, self.flags) {
                 // After `shutdown`, a call that would wait finds the end.
                 Err(Errno::AGAIN) => {
-                    return Ok(kernel::is_ready(fd, libc::POLLRDHUP) && !kernel::is_ready(fd, 0));
+                    let has_ended = kernel::ready_events(fd, POLLRDHUP) & POLLRDHUP != 0;
+                    return Ok(may_wait && has_ended);
                 }
                 outcome => self.message = outcome?,
             }

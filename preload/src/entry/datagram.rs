@@ -12,7 +12,7 @@ use rustix::io::{Errno, Result};
 use super::{memory, message};
 use crate::calls::datagram::{self, HeldDatagrams, with_datagrams};
 use crate::descriptors::ENTRIES;
-use crate::sys::call::{cancellable, caught, fast};
+use crate::sys::call::{cancellable, caught, fast, keeping_errno};
 use crate::sys::message::Message;
 use crate::sys::outcome::{Attempt, Outcome, Stop};
 use crate::sys::{self, kernel};
@@ -38,22 +38,25 @@ unsafe extern "C-unwind" fn try_receive_from(
     flags: c_int,
 ) -> Attempt {
     // SAFETY: `receive_from` passes an `Addressed`. For the rest, see the hooks.
-    caught(|| unsafe {
-        let call = &*call.cast::<Addressed>();
-        let has_room = memory::is_plausible(call.address)
-            && memory::read(call.address_len).is_ok_and(|room| room as c_int >= 16);
-        if !memory::is_ordinary(call.buffer, len) || !(has_room || call.address.is_null()) {
-            return Attempt::DECLINED;
-        }
-        let buffer = slice::from_raw_parts_mut(call.buffer, len);
-        datagram::try_receive_from(fd, buffer, flags, |source| match source {
-            _ if !has_room => {}
-            SocketAddr::V4(source) => {
-                memory::write_v4_address(source, call.address, call.address_len)
+    caught(
+        #[inline(always)]
+        || unsafe {
+            let call = &*call.cast::<Addressed>();
+            let has_room = memory::is_plausible(call.address)
+                && memory::read(call.address_len).is_ok_and(|room| room as c_int >= 16);
+            if !memory::is_ordinary(call.buffer, len) || !(has_room || call.address.is_null()) {
+                return Attempt::DECLINED;
             }
-            _ => _ = memory::write_address(source, call.address, call.address_len),
-        })
-    })
+            let buffer = slice::from_raw_parts_mut(call.buffer, len);
+            datagram::try_receive_from(fd, buffer, flags, |source| match source {
+                _ if !has_room => {}
+                SocketAddr::V4(source) => {
+                    memory::write_v4_address(source, call.address, call.address_len)
+                }
+                _ => _ = memory::write_address(source, call.address, call.address_len),
+            })
+        },
+    )
 }
 
 unsafe extern "C-unwind" fn try_send_to(
@@ -63,18 +66,21 @@ unsafe extern "C-unwind" fn try_send_to(
     flags: c_int,
 ) -> Attempt {
     // SAFETY: `send_to` passes an `Addressed`. For the rest, see the hooks.
-    caught(|| unsafe {
-        let call = &*call.cast::<Addressed>();
-        match destination(call.address, call.address_len.addr() as socklen_t) {
-            Ok(to) if memory::is_ordinary(call.buffer, len) => datagram::try_send_to(
-                fd,
-                slice::from_raw_parts(call.buffer, len),
-                flags,
-                to.as_ref(),
-            ),
-            _ => Attempt::DECLINED,
-        }
-    })
+    caught(
+        #[inline(always)]
+        || unsafe {
+            let call = &*call.cast::<Addressed>();
+            match destination(call.address, call.address_len.addr() as socklen_t) {
+                Ok(to) if memory::is_ordinary(call.buffer, len) => datagram::try_send_to(
+                    fd,
+                    slice::from_raw_parts(call.buffer, len),
+                    flags,
+                    to.as_ref(),
+                ),
+                _ => Attempt::DECLINED,
+            }
+        },
+    )
 }
 
 /// Any but a whole internet address is the kernel's to judge.
@@ -262,8 +268,8 @@ pub(super) unsafe fn receive_message(
     pointer: *mut msghdr,
     flags: c_int,
 ) -> Option<isize> {
-    // SAFETY: see the hooks.
     cancellable(|| {
+        // SAFETY: see the hooks.
         with_datagrams(fd, |held| unsafe {
             receive_one(held, pointer, flags, false)
         })
@@ -323,14 +329,12 @@ pub(super) unsafe fn send_batch(
         outcome
     };
     let done = cancellable(|| with_datagrams(fd, &mut send))?;
-    let rest = || real(messages.wrapping_offset(done), count - done as c_uint).max(0);
-    Some(
-        done + if done > 0 && needs_kernel {
-            rest() as isize
-        } else {
-            0
-        },
-    )
+    if done <= 0 || !needs_kernel {
+        return Some(done);
+    }
+    // The call has succeeded, whatever becomes of the rest.
+    let rest = keeping_errno(|| real(messages.wrapping_offset(done), count - done as c_uint));
+    Some(done + rest.max(0) as isize)
 }
 
 /// `SIOCGSTAMP`, which writes seconds and then a count of `unit` nanoseconds.

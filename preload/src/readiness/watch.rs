@@ -221,6 +221,24 @@ impl Watches {
         }
     }
 
+    /// Has the kernel's sets report anew to the edge-triggered watches that wait for room.
+    pub fn renew_write_edges(&self, file: &File) {
+        const EDGE: u32 = libc::EPOLLET as u32;
+        const WRITABLE: u32 = (libc::EPOLLOUT | libc::EPOLLWRNORM | libc::EPOLLWRBAND) as u32;
+        for watch in (self.iter()).filter(|it| it.events & EDGE != 0 && it.events & WRITABLE != 0) {
+            let operations: &[c_int] = match watch.is_exclusive() {
+                true => &[EPOLL_CTL_DEL, EPOLL_CTL_ADD],
+                false => &[EPOLL_CTL_MOD],
+            };
+            let _ = file.with_exact(watch.fd, || {
+                for &operation in operations {
+                    (watch.set).mirror(operation, watch.fd, watch.events, watch.data);
+                }
+                Ok(())
+            });
+        }
+    }
+
     /// The same watches in a forked child, whose sets `set_of` gives.
     pub fn inherit(&self, set_of: &dyn Fn(&EpollSet) -> Option<Arc<EpollSet>>) -> Self {
         let inherit = |watch: &Watch| {

@@ -78,6 +78,15 @@ pub fn caught(path: impl FnOnce() -> Attempt) -> Attempt {
     catch_unwind(AssertUnwindSafe(path)).unwrap_or(Attempt::failed(Errno::IO))
 }
 
+/// Makes a real call whose failure is not the program's.
+pub fn keeping_errno<T>(real: impl FnOnce() -> T) -> T {
+    let errno = thread::current().errno();
+    let saved = errno.get();
+    let result = real();
+    errno.set(saved);
+    result
+}
+
 /// Runs `body` beside a real call, leaving `errno` alone. Does nothing if already inside.
 pub fn aside<T>(body: impl FnOnce() -> T) -> Option<T> {
     let thread = outside()?;

@@ -167,6 +167,19 @@ impl Udp {
         sockets.iter().map(|(_, it)| Arc::clone(it)).collect()
     }
 
+    /// The sockets that share a port with the one that has `key`, and that the lanes serve too.
+    fn siblings(&self, port: u16, key: u32) -> Vec<Arc<Mutex<State>>> {
+        let others = self
+            .rivals
+            .ours_on(port)
+            .into_iter()
+            .filter(|&it| it != key);
+        let sockets = self.sockets.lock();
+        others
+            .filter_map(|it| sockets.get(it as usize).cloned())
+            .collect()
+    }
+
     /// Visits the sockets that the library still follows.
     fn for_each_socket(&self, mut visit: impl FnMut(&mut State)) {
         for socket in self.all_sockets() {
@@ -177,7 +190,7 @@ impl Udp {
         }
     }
 
-    /// Runs a fast path on the socket behind `fd`, with its lane locked and polled.
+    /// Runs a fast path on the socket behind `fd`, with its lane locked.
     #[inline(always)]
     fn follow(
         &self,
@@ -188,10 +201,13 @@ impl Udp {
         let Some(lane) = self.lane(to.lane()).and_then(|lane| lane.protocol.get()) else {
             return Attempt::DECLINED;
         };
-        lane.with(|locked| match ENTRIES.leads_to(fd, to) {
-            true => action(locked),
-            false => Attempt::DECLINED,
-        })
+        lane.with_lock_only(
+            #[inline(always)]
+            |locked| match ENTRIES.leads_to(fd, to) {
+                true => action(locked),
+                false => Attempt::DECLINED,
+            },
+        )
     }
 
     /// The fast path of `sendto`. See [`Transport::try_send`].
@@ -203,9 +219,12 @@ impl Udp {
         flags: c_int,
         to: Option<&SocketAddr>,
     ) -> Attempt {
-        self.follow(fd, shortcut, |locked| {
-            socket::try_send(locked, shortcut.key(), buffers, flags, to)
-        })
+        self.follow(
+            fd,
+            shortcut,
+            #[inline(always)]
+            |locked| socket::try_send(locked, shortcut.key(), buffers, flags, to),
+        )
     }
 
     /// The fast path of `recvfrom`. It tells `report` the sender.
@@ -217,9 +236,12 @@ impl Udp {
         flags: c_int,
         report: impl FnOnce(SocketAddr),
     ) -> Attempt {
-        self.follow(fd, shortcut, |locked| {
-            socket::try_receive(locked, shortcut.key(), buffers, flags, report)
-        })
+        self.follow(
+            fd,
+            shortcut,
+            #[inline(always)]
+            |locked| socket::try_receive(locked, shortcut.key(), buffers, flags, report),
+        )
     }
 }
 

@@ -173,6 +173,8 @@ fn needs_nothing(level: c_int, name: c_int) -> bool {
             IPV6_DONTFRAG,
             IPV6_RECVERR_RFC4884,
         ],
+        // Programs set these on any socket, and the kernel refuses them.
+        IPPROTO_TCP => return true,
         _ => &[],
     };
     names.contains(&name)

@@ -78,7 +78,7 @@ impl Partial {
         let fits = match (fragment.is_last, self.has_last) {
             (true, true) => false,
             (true, false) => end >= self.bytes.len(),
-            (false, has_last) => end % 8 == 0 && !(has_last && end > self.bytes.len()),
+            (false, has_last) => end.is_multiple_of(8) && !(has_last && end > self.bytes.len()),
         };
         let overlaps = (self.parts.iter()).any(|&(from, to)| from < end && start < to);
         let is_v4 = self.envelope.source.is_v4();

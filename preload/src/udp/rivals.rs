@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use warmwire_host::diag::DatagramSocket;
 
 use super::Udp;
@@ -19,8 +19,9 @@ const REST: u32 = 200;
 const MOST_QUESTIONS: usize = 4;
 
 /// The inodes of this process's sockets that are no rivals, since the lanes sort their datagrams too.
+/// Each has its port and key.
 #[derive(Default)]
-pub struct Rivals(Mutex<FxHashSet<u64>>);
+pub struct Rivals(Mutex<FxHashMap<u64, (u16, u32)>>);
 
 /// The host's UDP sockets, read when first needed.
 #[derive(Default)]
@@ -47,12 +48,21 @@ impl Census {
 }
 
 impl Rivals {
-    pub fn set_ours(&self, inode: u64, is_ours: bool) {
+    pub fn set_ours(&self, inode: u64, seat: Option<(u16, u32)>) {
         let mut ours = self.0.lock();
-        match is_ours {
-            true => ours.insert(inode),
-            false => ours.remove(&inode),
+        match seat {
+            Some(seat) => ours.insert(inode, seat),
+            None => ours.remove(&inode),
         };
+    }
+
+    /// The keys of the sockets on a port that are no rivals.
+    pub fn ours_on(&self, port: u16) -> Vec<u32> {
+        let ours = self.0.lock();
+        ours.values()
+            .filter(|it| it.0 == port)
+            .map(|it| it.1)
+            .collect()
     }
 
     /// Those on a port, in a fixed order. `None` if the kernel does not say.
@@ -65,7 +75,9 @@ impl Rivals {
         let mut rivals = census.on_port(host, port)?.to_vec();
         let ours = self.0.lock();
         let is_apart = |ip: std::net::IpAddr| ip.is_multicast() || ip.is_loopback();
-        rivals.retain(|it| !ours.contains(&it.inode) && !it.address.address.is_some_and(is_apart));
+        rivals.retain(|it| {
+            !ours.contains_key(&it.inode) && !it.address.address.is_some_and(is_apart)
+        });
         rivals.sort_by_key(|it| it.inode);
         Some(rivals)
     }

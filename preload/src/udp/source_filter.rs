@@ -36,6 +36,16 @@ impl SourceFilter {
     pub fn allows(&self, source: Ip) -> bool {
         self.sources.contains(&source) == self.includes
     }
+
+    /// The same, but for some of the sources that it allows.
+    pub fn without(&self, unwanted: &[Ip]) -> Self {
+        let others = self.sources.iter().filter(|ip| !unwanted.contains(ip));
+        let added = unwanted.iter().filter(|_| !self.includes);
+        Self {
+            includes: self.includes,
+            sources: others.chain(added).copied().collect(),
+        }
+    }
 }
 
 fn put_address(storage: &mut [u8], ip: Ip) {

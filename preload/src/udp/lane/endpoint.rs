@@ -2,6 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use libc::{EPOLLERR, EPOLLOUT, EPOLLPRI, EPOLLWRBAND, EPOLLWRNORM};
 use rustc_hash::FxHashMap;
@@ -16,6 +17,11 @@ use crate::udp::wire::{Particulars, Template, UDP_HEADER};
 
 /// A server's peers choose its destinations, so there is a limit, at which all are forgotten.
 const MOST_PATHS: usize = 4096;
+/// A sender that gets no answers asks the kernel for an ICMP error before each of the first few sends
+/// after a pause, and then only now and then.
+const EXACT_SENDS: u8 = 8;
+const PAUSE: Duration = Duration::from_millis(1);
+const ERROR_PERIOD: Duration = Duration::from_micros(50);
 
 pub struct Endpoint {
     pub queue: Queue,
@@ -34,7 +40,9 @@ pub struct Endpoint {
     /// A datagram has come since the last send, so that one has drawn no error.
     pub has_answer: bool,
     /// Until then, sends do not look for an error.
-    pub error_check_due: Instant,
+    error_check_due: Instant,
+    /// How often they have looked since the last pause.
+    error_checks: u8,
     pub received: u64,
     pub sent: u64,
     next_id: u16,
@@ -127,6 +135,7 @@ impl Endpoint {
             credit: 0,
             has_answer: false,
             error_check_due: Instant::default(),
+            error_checks: 0,
             received: 0,
             sent: 0,
             next_id: fastrand::u16(..),
@@ -176,6 +185,18 @@ impl Endpoint {
     #[inline(always)]
     pub fn may_have_error(&self, now: Instant) -> bool {
         self.terms.hears_errors && !self.has_answer && now >= self.error_check_due
+    }
+
+    /// Notes that the kernel had none.
+    pub fn note_error_check(&mut self, now: Instant) {
+        if now > self.error_check_due + PAUSE {
+            self.error_checks = 0;
+        }
+        self.error_checks = self.error_checks.saturating_add(1);
+        self.error_check_due = match self.error_checks {
+            ..=EXACT_SENDS => now,
+            _ => now + ERROR_PERIOD,
+        };
     }
 
     pub fn add_path(&mut self, path: Path) {

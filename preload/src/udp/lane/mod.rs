@@ -42,7 +42,7 @@ pub struct Datagrams {
     /// The rules whose frames the kernel does not see, each with its number of users.
     hidden: FxHashMap<DatagramRule, u32>,
     reassembly: Reassembly,
-    /// The host's addresses, from which nothing may come by the wire.
+    /// The host's addresses, from which no IPv4 may come by the wire.
     own_addresses: FxHashSet<Ip>,
     /// The last source that was found sound.
     known_source: Option<Ip>,
@@ -95,7 +95,8 @@ impl Endpoints {
             endpoint.queue.stamp_last(stamps);
         }
         endpoint.has_answer = true;
-        if !endpoint.has_news && !(endpoint.waiters.is_empty() && endpoint.watches.is_empty()) {
+        let is_unwatched = endpoint.waiters.is_empty() && endpoint.watches.is_empty();
+        if !(endpoint.has_news || is_unwatched) {
             endpoint.has_news = true;
             self.with_news.push(key);
         }
@@ -180,6 +181,11 @@ impl Datagrams {
         (rules.iter()).for_each(|rule| *self.hidden.entry(*rule).or_default() += 1);
     }
 
+    /// Whether one of these rules hides frames for exactly so many sockets.
+    pub fn has_rule_with_users(&self, rules: &[DatagramRule], users: u32) -> bool {
+        (rules.iter()).any(|rule| self.hidden.get(rule).copied().unwrap_or(0) == users)
+    }
+
     pub fn note_shown(&mut self, rules: &[DatagramRule]) {
         for rule in rules {
             match self.hidden.get_mut(rule) {
@@ -208,7 +214,8 @@ impl Datagrams {
             IpAddr::V4(ip) => ip.is_broadcast() || ip.is_unspecified() || ip.is_loopback(),
             IpAddr::V6(ip) => ip.is_loopback(),
         };
-        let is_sound = !is_odd && !source.is_multicast() && !self.own_addresses.contains(&source);
+        let is_own = source.is_v4() && self.own_addresses.contains(&source);
+        let is_sound = !is_odd && !source.is_multicast() && !is_own;
         self.known_source = is_sound.then_some(source);
         is_sound
     }
@@ -219,7 +226,7 @@ impl Datagrams {
         match Packet::parse(received.frame) {
             Err(Fault::NotUdp) => return false,
             Err(fault) => self.count(fault),
-            Ok(packet) if !self.is_sound(packet.envelope.source) => {}
+            Ok(packet) if !self.is_sound(packet.envelope.source) => self.counters().no_socket += 1,
             Ok(packet) if packet.shape == Shape::Plain => {
                 let is_verified = received.checksum_verified;
                 self.sort(now, packet.envelope, packet.body, is_verified);

@@ -64,8 +64,7 @@ impl State {
         let is_service = self.udp.host().is_some_and(is_known)
             && self.udp.pacing.wasted.load(Relaxed) < MOST_WASTED;
         // A port's other sockets cannot be steered unless this one is.
-        self.is_due |=
-            !self.groups.is_empty() || is_chosen && (is_service || self.options.may_share_port());
+        self.is_due |= is_chosen && (is_service || self.options.may_share_port());
         self.after_move();
         if !self.is_due && self.rules.is_empty() {
             self.udp.wake_in(LISTENING);
@@ -205,6 +204,7 @@ impl State {
     pub(super) fn after_move(&mut self) {
         self.note_change();
         self.update_endpoints();
+        self.is_due |= !self.groups.is_empty() && self.place.local.is_some();
         if self.is_due {
             self.release_groups(|_| true);
             self.review();
@@ -232,12 +232,11 @@ impl State {
             received.kernel + received.ring,
             sent.kernel + sent.ring == 0,
         );
-        let is_listening = is_silent && self.place.peer.is_none();
         self.is_due = match self.rules.is_empty() {
             true => {
                 received >= BUSY
                     || (received > ANSWERS && age >= LASTING)
-                    || (is_listening && age >= LISTENING)
+                    || (is_silent && age >= LISTENING)
             }
             // Only its own rules remain of the pool's.
             false => age >= LASTING,
@@ -245,7 +244,7 @@ impl State {
         if self.is_due {
             self.udp.pacing.wasted.store(0, Relaxed);
             self.review_thoroughly();
-        } else if is_listening && self.rules.is_empty() {
+        } else if is_silent && self.rules.is_empty() {
             self.udp.wake_in(LISTENING - age);
         }
         self.is_due

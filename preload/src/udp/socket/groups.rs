@@ -30,6 +30,8 @@ const MOST_OWN_SOURCES: usize = 10;
 #[derive(Default)]
 pub struct Group {
     carried: SmallVec<[Carried; 1]>,
+    /// On how many interfaces. `None` until they have been counted.
+    interfaces: Option<usize>,
     /// Why the kernel delivers it on an interface that has a lane.
     obstacle: Option<Reason>,
 }
@@ -57,6 +59,19 @@ impl Carried {
         let (group, interface) = (self.group, lane.interface.index);
         Subject { group, interface }
     }
+
+    /// Another host may have one of our IPv6 addresses, such as `fe80::1`. The kernel delivers its datagrams.
+    fn ring_filter(&self) -> SourceFilter {
+        match self.group.is_v4() {
+            true => self.filter.clone(),
+            false => self.filter.without(&self.own.sources),
+        }
+    }
+
+    /// Whether the socket itself is no member meanwhile.
+    fn is_only_on_twin(&self) -> bool {
+        self.own.sources.is_empty()
+    }
 }
 
 impl State {
@@ -80,21 +95,25 @@ impl State {
     ) -> IoResult<()> {
         let old = self.groups.get(&group).map(|it| it.carried.to_vec());
         self.release(&old.unwrap_or_default());
-        let mut outcome = self.file.with_fd(&apply);
+        (self.udp.host().into_iter()).for_each(|host| host.catch_up());
+        let mut outcome = self.change_within_limits(group, &apply);
         // Our filters count against `optmem_max`.
-        if outcome == Err(Errno::NOBUFS) && self.carries_groups() {
+        let needs_room =
+            matches!(outcome, Err(Errno::NOBUFS | Errno::NOMEM)) && self.carries_groups();
+        if needs_room {
             self.release_groups(|_| true);
             outcome = self.file.with_fd(&apply);
         }
         if outcome.is_ok() {
-            self.groups.entry(group).or_default();
+            self.groups.entry(group).or_default().interfaces = None;
         }
         self.note_change();
         if !self.is_due && self.place.local.is_some() && outcome.is_ok() {
             self.is_due = true;
             self.review();
         } else {
-            self.review_groups(Some(group));
+            // If the room did not help, the rings may have the other groups back.
+            self.review_groups(Some(group).filter(|_| outcome.is_ok() || !needs_room));
         }
         outcome
     }
@@ -107,7 +126,7 @@ impl State {
         };
         let (mut old, mut new) = (Vec::new(), Vec::new());
         for group in groups {
-            let (mut obstacle, mut is_member) = (None, false);
+            let (mut obstacle, interfaces) = (None, self.count_interfaces(group));
             for lane in self.udp.lanes() {
                 let carried = self.groups[&group]
                     .carried
@@ -121,8 +140,13 @@ impl State {
                 let Some(filter) = carried.map(|it| it.filter.clone()).or_else(read) else {
                     continue;
                 };
-                is_member = true;
-                let wanted = self.plan_membership(lane, group, filter);
+                let wanted = match interfaces {
+                    // Linux applies the filter of one such membership to every interface.
+                    Some(2..) if !group.is_v4() => {
+                        Err(Reason::Limit.naming("an IPv6 group on several interfaces"))
+                    }
+                    _ => self.plan_membership(lane, group, filter),
+                };
                 obstacle = obstacle.or(wanted.as_ref().err().copied());
                 if wanted.as_ref().ok() != carried {
                     old.extend(carried.cloned());
@@ -130,12 +154,7 @@ impl State {
                 }
             }
             self.groups.entry(group).or_default().obstacle = obstacle;
-            if !is_member
-                && only.is_some()
-                && self
-                    .memberships_in_kernel(group)
-                    .is_some_and(|it| it.is_empty())
-            {
+            if only.is_some() && interfaces == Some(0) {
                 self.groups.remove(&group);
             }
         }
@@ -146,6 +165,41 @@ impl State {
                 self.carry(lane, new);
             }
         }
+    }
+
+    fn count_interfaces(&mut self, group: Ip) -> Option<usize> {
+        let record = self.groups.get(&group)?;
+        let count = || Some(record.carried.len() + self.uncarried(group)?.len());
+        let count = record.interfaces.or_else(count);
+        self.groups.get_mut(&group)?.interfaces = count;
+        count
+    }
+
+    /// The memberships of a group that only the socket itself has. `None` without a host.
+    pub(super) fn uncarried(&self, group: Ip) -> Option<Vec<(Subject, SourceFilter)>> {
+        let carried = self
+            .groups
+            .get(&group)
+            .into_iter()
+            .flat_map(|it| &it.carried);
+        let lanes = carried.filter_map(|it| self.udp.lane(it.lane));
+        let own = self.memberships_in_kernel(group)?.into_iter();
+        let own = own.filter(|it| lanes.clone().all(|lane| lane.interface.index != it.0));
+        Some(
+            own.map(|(interface, _, filter)| (Subject { group, interface }, filter))
+                .collect(),
+        )
+    }
+
+    /// The groups that may have such memberships.
+    pub(super) fn partly_carried(&self) -> impl Iterator<Item = Ip> {
+        let groups = self.groups.iter();
+        (groups.filter(|(_, it)| it.interfaces != Some(it.carried.len()))).map(|(&group, _)| group)
+    }
+
+    /// Whether a twin has a membership of this family that the socket lacks.
+    pub(super) fn lacks_memberships(&self, is_v6: bool) -> bool {
+        (self.carried()).any(|it| it.group.is_v4() != is_v6 && it.is_only_on_twin())
     }
 
     fn plan_membership(
@@ -188,13 +242,14 @@ impl State {
                 .for_each(|it| refuse(self, it, Reason::Steering));
         }
         self.add_endpoint(lane);
-        let switch = self.begin_switch(lane, |state, locked| {
+        let switch = self.group_switch();
+        self.begin_switch(lane, |state, locked| {
             for it in &memberships {
                 let member = Member {
                     key: state.key,
                     port: state.place.local.map_or(0, |local| local.port()),
                     peer: state.place.peer,
-                    filter: it.filter.clone(),
+                    filter: it.ring_filter(),
                 };
                 locked.sorting.add_member(it.group, member);
             }
@@ -237,7 +292,7 @@ impl State {
         subject.join(twin, &it.filter)?;
         let outcome = self.file.with_fd(|fd| {
             // By default, a socket that is no member hears what any other has joined.
-            if it.own.sources.is_empty() {
+            if it.is_only_on_twin() {
                 set_hearing(fd, is_v6, false)?;
             }
             subject.write(fd, &it.own)
@@ -254,11 +309,14 @@ impl State {
     fn release(&mut self, memberships: &[Carried]) {
         for lane in self.own_lanes() {
             let own = memberships.iter().filter(|it| it.lane == lane.index);
-            let own: Vec<_> = own.cloned().collect();
+            let mut own: Vec<_> = own.cloned().collect();
             if own.is_empty() {
                 continue;
             }
-            let switch = self.begin_switch(lane, |_, _| ());
+            // The others give back the room that these need.
+            own.sort_by_key(Carried::is_only_on_twin);
+            let switch = self.group_switch();
+            self.begin_switch(lane, |_, _| ());
             own.iter()
                 .for_each(|it| self.move_from_twin(it.subject(lane), it));
             self.end_switch(lane, switch, |state, locked| {
@@ -266,13 +324,13 @@ impl State {
             });
             let _ = lane.remove_datagram_rules(&rules_for(&own));
         }
-        if memberships.iter().any(|it| it.own.sources.is_empty()) {
+        if memberships.iter().any(|it| it.is_only_on_twin()) {
             self.restore_hearing();
         }
     }
 
     fn move_from_twin(&mut self, subject: Subject, it: &Carried) {
-        let restored = self.file.with_fd(|fd| match it.own.sources.is_empty() {
+        let restored = self.file.with_fd(|fd| match it.is_only_on_twin() {
             true => subject.join(fd, &it.filter),
             false => subject.write(fd, &it.filter),
         });
@@ -294,9 +352,8 @@ impl State {
             .into_iter()
             .filter(|&is_v6| self.is_v6 || !is_v6)
         {
-            let needs_off = |it: &Carried| it.group.is_v4() != is_v6 && it.own.sources.is_empty();
             let is_off =
-                self.options.family(is_v6).hears_only_own_groups || self.carried().any(needs_off);
+                self.options.family(is_v6).hears_only_own_groups || self.lacks_memberships(is_v6);
             let _ = self.file.with_fd(|fd| set_hearing(fd, is_v6, !is_off));
         }
     }
@@ -313,6 +370,11 @@ impl State {
                 let mut locked = lane.attached().lock_only();
                 (own.iter()).for_each(|it| locked.sorting.remove_member(it.group, self.key));
                 drop(locked);
+                // If the twin left first, the switch would be told only to block this host's own addresses.
+                let _ = self.file.with_fd(|fd| {
+                    own.iter().for_each(|it| it.subject(lane).leave(fd));
+                    Ok(())
+                });
                 let _ = lane.remove_datagram_rules(&rules_for(&own));
             }
         }

@@ -180,15 +180,26 @@ impl State {
         Ok(())
     }
 
+    /// Whether it is connected to a group. It then hears no unicast, and needs no rule to be offloaded.
+    fn publishes_on_a_lane(&self) -> bool {
+        self.place.peer.is_some_and(|peer| peer.ip.is_multicast()) && !self.lanes.is_empty()
+    }
+
     fn carrier(&self) -> Carrier {
         let on_kernel = |reason: Reason| Carrier::Kernel(reason.to_string().into());
         match self.carrying_host() {
             _ if self.place.local.is_none() => Carrier::Undecided,
             Err(reason) => on_kernel(reason),
-            Ok(_) if !self.rules.is_empty() || self.carries_groups() => match self.lanes.count() {
-                1 => self.home.map_or(Carrier::Lanes, Carrier::Lane),
-                _ => Carrier::Lanes,
-            },
+            Ok(_)
+                if !self.rules.is_empty()
+                    || self.carries_groups()
+                    || self.publishes_on_a_lane() =>
+            {
+                match self.lanes.count() {
+                    1 => self.home.map_or(Carrier::Lanes, Carrier::Lane),
+                    _ => Carrier::Lanes,
+                }
+            }
             Ok(_) if self.is_due => on_kernel(self.obstacle.unwrap_or(Reason::NoGroup)),
             Ok(_) => on_kernel(Reason::Brief),
         }
@@ -390,6 +401,7 @@ impl Socket for UdpSocket {
 
     fn is_offloaded(&self) -> bool {
         let state = self.state.lock();
-        (!state.rules.is_empty() || !state.groups.is_empty()) && state.carries_all_groups()
+        (!state.rules.is_empty() || !state.groups.is_empty() || state.publishes_on_a_lane())
+            && state.carries_all_groups()
     }
 }

@@ -33,14 +33,16 @@ fn peek(fd: RawFd, room: &mut [u8]) -> Result<Message> {
 }
 
 /// Whether it has datagrams, and no error that a peek would take from the program.
-fn can_peek(fd: RawFd) -> bool {
-    kernel::is_ready(fd, libc::POLLIN) && !kernel::is_ready(fd, 0)
+pub fn can_peek(fd: RawFd, hears_errors: bool) -> bool {
+    let events = kernel::ready_events(fd, libc::POLLIN);
+    events & libc::POLLIN != 0 && !(hears_errors && events & libc::POLLERR != 0)
 }
 
-/// How many bytes of payload it holds. It also has the kernel stamp those that follow.
-pub fn mark(fd: RawFd) -> Result<usize> {
+/// How many bytes of payload it holds, or zero if it [cannot say](can_peek). It also has the kernel
+/// stamp those that follow.
+pub fn mark(fd: RawFd, hears_errors: bool) -> Result<usize> {
     let _ = message::last_stamp(fd);
-    if !can_peek(fd) {
+    if !can_peek(fd, hears_errors) {
         return Ok(0);
     }
     let has_byte = |offset: usize| {
@@ -67,9 +69,10 @@ pub fn mark(fd: RawFd) -> Result<usize> {
     Ok(low)
 }
 
-/// Takes from `datagrams` those that the kernel has queued beyond `mark`.
+/// Takes from `datagrams` those that the kernel has queued beyond `mark`. That costs the socket
+/// its pending error, which is better than to repeat them.
 pub fn strike_out(fd: RawFd, mark: usize, datagrams: &mut Vec<Datagram>) -> Result<()> {
-    if !can_peek(fd) {
+    if datagrams.is_empty() || !can_peek(fd, false) {
         return Ok(());
     }
     let name = |source: End, payload: &[u8]| FxBuildHasher.hash_one((source, payload));
@@ -80,13 +83,14 @@ pub fn strike_out(fd: RawFd, mark: usize, datagrams: &mut Vec<Datagram>) -> Resu
     set_offset(fd, mark as c_int)?;
     // Each peek moves the offset on. The bound is for a sender that keeps up with us.
     for _ in 0..2 * datagrams.len() + 1024 {
-        let Ok(Message {
-            len,
-            source: Some(source),
-            ..
-        }) = peek(fd, &mut room)
-        else {
-            break;
+        let (len, source) = match peek(fd, &mut room) {
+            Ok(Message {
+                len,
+                source: Some(source),
+                ..
+            }) => (len, source),
+            Err(Errno::AGAIN) => break,
+            _ => continue,
         };
         *queued
             .entry(name(source.into(), &room[..len.min(room.len())]))

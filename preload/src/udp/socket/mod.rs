@@ -6,12 +6,14 @@ mod groups;
 mod hand_back;
 mod interface;
 mod kernel_queue;
+mod membership_limits;
 mod paths;
 mod receive;
 mod send;
 mod sharing;
 mod stamps;
 mod steering;
+mod switch;
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
@@ -205,14 +207,19 @@ impl State {
         .unwrap_or(0)
     }
 
-    fn terms(&self) -> Terms {
+    /// Whether the kernel tells it of ICMP errors. If not, `POLLERR` can only mean a timestamp.
+    fn hears_errors(&self) -> bool {
         let queues_errors = self.options.families.iter().any(|it| it.queues_errors);
+        queues_errors || self.place.peer.is_some_and(|it| !it.ip.is_multicast())
+    }
+
+    fn terms(&self) -> Terms {
         Terms {
             is_v6: self.is_v6,
             peer: self.place.peer,
             receive_buffer: self.int_option(libc::SOL_SOCKET, libc::SO_RCVBUF) as usize,
             has_urgent_errors: self.options.has_urgent_errors,
-            hears_errors: queues_errors || self.place.peer.is_some_and(|it| !it.ip.is_multicast()),
+            hears_errors: self.hears_errors(),
         }
     }
 

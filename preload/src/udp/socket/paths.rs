@@ -86,7 +86,7 @@ impl State {
             .udp
             .lane_on(route.interface)
             .ok_or(Detour::Lasting(port))?;
-        let loops = is_group && !family.avoids_loop;
+        let loops = is_group && self.loops_back();
         if loops
             && self
                 .udp
@@ -201,10 +201,14 @@ impl State {
             .filter(|_| !is_inside)
     }
 
-    /// Whether the kernel would loop a datagram back to this host's members, if it has any. Paths that
-    /// depend on those are forgotten if they have changed.
+    /// Linux heeds the option of the socket's own family, also for a mapped address.
+    fn loops_back(&self) -> bool {
+        !self.options.family(self.is_v6).avoids_loop
+    }
+
+    /// Forgets the paths that depend on this host's members, if those have changed.
     pub(super) fn follow_local_members(&mut self, to: End) {
-        if to.ip.is_multicast() && !self.options.family(!to.ip.is_v4()).avoids_loop {
+        if to.ip.is_multicast() && self.loops_back() {
             let revision = self.udp.local_members.lock().revision();
             if std::mem::replace(&mut self.members_seen, revision) != revision {
                 self.forget_paths();

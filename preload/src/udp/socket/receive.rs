@@ -8,7 +8,7 @@ use std::io::IoSliceMut;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL};
+use libc::{MSG_DONTWAIT, MSG_NOSIGNAL, MSG_PEEK, MSG_TRUNC, MSG_WAITALL, POLLERR, POLLIN};
 use rustix::io::{Errno, Result};
 use warmwire_host::settings::Profile;
 
@@ -40,6 +40,7 @@ pub fn try_receive(
     flags: c_int,
     report: impl FnOnce(SocketAddr),
 ) -> Attempt {
+    locked.poll();
     let interface = locked.lane.interface.index;
     if flags & !PLAIN_FLAGS == 0
         && let Some(endpoint) = locked.endpoint(key)
@@ -72,7 +73,11 @@ impl State {
         if home.is_some_and(|lane| self.take(lane, request, true)) {
             return Ok(None);
         }
-        if request.has_begun && thorough && self.file.with_fd(|fd| Ok(kernel::is_ready(fd, 0)))? {
+        if request.has_begun
+            && thorough
+            && self.hears_errors()
+            && self.kernel_events()? & POLLERR != 0
+        {
             return Err(Errno::AGAIN);
         }
         loop {
@@ -124,23 +129,25 @@ impl State {
             });
         };
         let now = sys::now();
-        if !self
-            .file
-            .with_fd(|fd| Ok(kernel::is_ready(fd, libc::POLLIN)))?
-        {
+        let events = self.kernel_events()?;
+        // An error comes before any datagram.
+        let may_fail = events & POLLERR != 0 && self.hears_errors();
+        if !may_fail && events & POLLIN == 0 {
             self.note_kernel_empty(now, Some(lane.index));
             return Ok(Next::Lane(lane));
         }
-        let is_kernels_turn = self.file.with_fd(|fd| match kernel::is_ready(fd, 0) {
-            // An error comes before any datagram.
-            true => Ok(true),
-            false => kernel_queue::has_older(fd, sys::now().saturating_duration_since(arrived)),
-        })?;
+        let age = || sys::now().saturating_duration_since(arrived);
+        let is_kernels_turn =
+            may_fail || self.file.with_fd(|fd| kernel_queue::has_older(fd, age()))?;
         Ok(if is_kernels_turn {
             Next::Kernel(Some(lane))
         } else {
             Next::Lane(lane)
         })
+    }
+
+    fn kernel_events(&self) -> Result<i16> {
+        self.file.with_fd(|fd| Ok(kernel::ready_events(fd, POLLIN)))
     }
 
     /// Lets the fast path go on, unless the oldest datagram is on another lane.
@@ -234,7 +241,11 @@ impl State {
     pub(super) fn next_len(&self) -> Option<usize> {
         let (lane, arrived) = self.oldest(false)?;
         let age = sys::now().saturating_duration_since(arrived);
-        let is_kernels = |fd| Ok(!kernel::is_ready(fd, 0) && kernel_queue::has_older(fd, age)?);
+        let is_kernels =
+            |fd| {
+                Ok(kernel_queue::can_peek(fd, self.hears_errors())
+                    && kernel_queue::has_older(fd, age)?)
+            };
         let mut locked = (self.file.with_fd(is_kernels) != Ok(true)).then(|| lane.lock())?;
         Some(locked.endpoint(self.key)?.queue.front()?.payload.len())
     }

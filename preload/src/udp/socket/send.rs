@@ -3,7 +3,6 @@
 use std::ffi::c_int;
 use std::io::IoSlice;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use libc::{MSG_CONFIRM, MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL};
 use rustix::io::Errno;
@@ -17,8 +16,6 @@ use crate::udp::UdpLane;
 use crate::udp::lane::{Letter, Locked, StampRequest, Terms, Unsent};
 
 const PLAIN_FLAGS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_CONFIRM;
-/// How often a sender that gets no answers asks the kernel for an ICMP error.
-const ERROR_PERIOD: Duration = Duration::from_micros(50);
 
 #[inline(always)]
 fn letter<'a>(
@@ -45,6 +42,10 @@ pub fn try_send(
     flags: c_int,
     to: Option<&SocketAddr>,
 ) -> Attempt {
+    // If a datagram has come since the last send, the lane has been polled since then too.
+    if !locked.endpoint(key).is_some_and(|it| it.has_answer) {
+        locked.poll();
+    }
     let (datagrams, port) = locked.parts();
     let offloads_checksum = datagrams.lane.capabilities.checksum;
     if flags & !PLAIN_FLAGS == 0
@@ -116,7 +117,11 @@ impl State {
         }
         match outcome {
             Ok(()) => Ok(letter.len),
-            Err(Unsent::RingFull) => Err(Errno::AGAIN.into()),
+            Err(Unsent::RingFull) => {
+                // Nothing tells of room in a ring, and the kernel's socket has been writable all along.
+                self.watches.renew_write_edges(&self.file);
+                Err(Errno::AGAIN.into())
+            }
             Err(Unsent::NoPath | Unsent::TooLong) => Err(Stop::Kernel),
         }
     }
@@ -134,7 +139,7 @@ impl State {
             if self.file.with_fd(|fd| Ok(kernel::is_ready(fd, 0)))? {
                 return Err(Stop::Kernel);
             }
-            endpoint.error_check_due = port.now + ERROR_PERIOD;
+            endpoint.note_error_check(port.now);
         }
         let outcome = endpoint.send(port, lane.capabilities.checksum, letter, true);
         datagrams.counters().sent += u64::from(outcome.is_ok());

@@ -36,6 +36,10 @@ impl State {
         if !self.is_followed() {
             return;
         }
+        if self.options.may_share_port() && !self.rules.is_empty() {
+            // Its siblings' rules must go too.
+            self.udp.wake_in(std::time::Duration::ZERO);
+        }
         self.withdraw();
         match reason {
             Reason::Fork | Reason::FailedExec => self.standing = Standing::Shared,

@@ -112,7 +112,8 @@ impl State {
     pub(super) fn would_miss_stamps(&self, flags: u32) -> bool {
         let misses =
             |fd| Ok((self.udp.lanes()).any(|it| it.withholds_stamps(flags, kernel::borrow(fd))));
-        self.file.with_fd(misses) == Ok(true)
+        flags & (SOF_TIMESTAMPING_RX_HARDWARE | SOF_TIMESTAMPING_TX_HARDWARE) != 0
+            && self.file.with_fd(misses) == Ok(true)
     }
 
     /// Follows a change of options. Ids start again when they are switched on.

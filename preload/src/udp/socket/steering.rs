@@ -8,7 +8,7 @@ use warmwire_host::diag::DatagramSocket;
 use warmwire_ring::DatagramRule;
 
 use super::binding::obey;
-use super::{Standing, State, kernel_queue};
+use super::{Standing, State};
 use crate::descriptors::Reason;
 use crate::lane::Host;
 use crate::readiness::SourceSet;
@@ -20,8 +20,6 @@ use crate::udp::{Udp, UdpLane};
 
 /// Each address of an interface costs a wildcard socket a rule.
 const MOST_ADDRESSES: usize = 16;
-/// How long a frame that a ring has seen may take to reach the kernel's socket.
-const IN_FLIGHT: Duration = Duration::from_micros(100);
 
 /// A rule on a lane.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,6 +54,10 @@ impl State {
     pub(super) fn carrying_host(&self) -> Result<&'static Host, Reason> {
         match self.standing {
             Standing::Alone if heap::is_short() => Err(Reason::Memory),
+            // The option may be older than a lane.
+            Standing::Alone if self.would_miss_stamps(self.options.timestamps.flags()) => {
+                Err(Reason::SocketOption.naming("SO_TIMESTAMPING"))
+            }
             Standing::Alone => self.udp.open_host().ok_or(Reason::NoOffload),
             _ => Err(Reason::Fork),
         }
@@ -101,7 +103,9 @@ impl State {
             let identity = self.file.with_fd(|fd| Ok(kernel::identity(fd)));
             self.inode = identity.ok().flatten().map(|(_, inode)| inode);
         }
-        (self.inode.into_iter()).for_each(|inode| self.udp.rivals.set_ours(inode, is_cooperating));
+        let port = self.place.local.map_or(0, |local| local.port());
+        let seat = is_cooperating.then_some((port, self.key));
+        (self.inode.into_iter()).for_each(|inode| self.udp.rivals.set_ours(inode, seat));
     }
 
     /// After a change in the host's network.
@@ -224,32 +228,37 @@ impl State {
         });
         let before = self.rules.len();
         self.rules.extend(steered);
-        let switch = self.begin_switch(lane, |state, locked| state.update_takers(locked));
-        let outcome = lane.add_datagram_rules(&sockets, rules);
-        self.end_switch(lane, switch, |state, locked| match outcome {
-            Ok(()) => locked.note_hidden(rules),
-            Err(_) => {
-                state.rules.truncate(before);
-                state.update_takers(locked);
-            }
-        });
-        outcome
+        let is_first = lane.attached().lock_only().has_rule_with_users(rules, 0);
+        self.with_port_switch(lane, is_first, |state, switch| {
+            state.begin_switch(lane, |state, locked| state.update_takers(locked));
+            let outcome = lane.add_datagram_rules(&sockets, rules);
+            state.end_switch(lane, switch, |state, locked| match outcome {
+                Ok(()) => locked.note_hidden(rules),
+                Err(_) => {
+                    state.rules.truncate(before);
+                    state.update_takers(locked);
+                }
+            });
+            outcome
+        })
     }
 
     /// Gives the kernel the datagrams of these rules from now on.
     pub(super) fn stop_rules(&mut self, is_unwanted: impl Fn(&Steered) -> bool) {
         let old: Vec<_> = self.rules.iter().copied().filter(&is_unwanted).collect();
         for (lane, rules) in by_lane(self.udp, &old) {
-            let switch = self.begin_switch(lane, |_, locked| locked.note_shown(&rules));
-            let outcome = lane.remove_datagram_rules(&rules);
-            self.rules
-                .retain(|it| it.lane != lane.index || !is_unwanted(it));
-            self.end_switch(lane, switch, |state, locked| {
-                state.update_takers(locked);
-                if outcome.is_err() {
-                    // The lane goes on passing them to the kernel.
-                    locked.note_hidden(&rules);
-                }
+            let is_last = lane.attached().lock_only().has_rule_with_users(&rules, 1);
+            self.with_port_switch(lane, is_last, |state, switch| {
+                state.begin_switch(lane, |_, locked| locked.note_shown(&rules));
+                let outcome = lane.remove_datagram_rules(&rules);
+                (state.rules).retain(|it| it.lane != lane.index || !is_unwanted(it));
+                state.end_switch(lane, switch, |state, locked| {
+                    state.update_takers(locked);
+                    if outcome.is_err() {
+                        // The lane goes on passing them to the kernel.
+                        locked.note_hidden(&rules);
+                    }
+                });
             });
         }
     }
@@ -310,52 +319,4 @@ impl State {
             }
         }
     }
-
-    /// Starts a change, during which a datagram may reach both the ring and the kernel's socket.
-    /// The ring's are set aside meanwhile. Nobody reads the kernel's, since the socket is locked.
-    pub(super) fn begin_switch(
-        &mut self,
-        lane: &UdpLane,
-        prepare: impl FnOnce(&mut Self, &mut Locked),
-    ) -> Switch {
-        let switch = Switch(self.file.with_fd(kernel_queue::mark).unwrap_or(0));
-        let mut locked = lane.lock_drained();
-        (locked.endpoint(self.key).into_iter()).for_each(|it| it.doubtful = Some(Vec::new()));
-        prepare(self, &mut locked);
-        switch
-    }
-
-    /// Queues those of them that the kernel has not.
-    pub(super) fn end_switch(
-        &mut self,
-        lane: &UdpLane,
-        Switch(mark): Switch,
-        finish: impl FnOnce(&mut Self, &mut Locked),
-    ) {
-        let key = self.key;
-        let mut locked = lane.lock_drained();
-        finish(self, &mut locked);
-        let doubtful = locked.endpoint(key).and_then(|it| it.doubtful.as_mut());
-        let mut doubtful = doubtful.map(std::mem::take).unwrap_or_default();
-        if !doubtful.is_empty() {
-            drop(locked);
-            kernel::sleep(IN_FLIGHT);
-            let _ = self
-                .file
-                .with_fd(|fd| kernel_queue::strike_out(fd, mark, &mut doubtful));
-            locked = lane.lock_drained();
-        }
-        let Some(endpoint) = locked.endpoint(key) else {
-            return;
-        };
-        endpoint.credit = 0;
-        doubtful.extend(endpoint.doubtful.take().unwrap_or_default());
-        doubtful
-            .iter()
-            .for_each(|datagram| locked.deliver(key, datagram));
-    }
 }
-
-/// Where the kernel's queue ended when a change began.
-#[must_use]
-pub struct Switch(usize);

@@ -98,11 +98,8 @@ fn query() -> io::Result<()> {
             revents: 0,
         };
         // SAFETY: there is one entry.
-        assert_eq!(
-            unsafe { libc::poll(&raw mut entry, 1, 5000) },
-            1,
-            "no answer"
-        );
+        let ready = unsafe { libc::poll(&raw mut entry, 1, 5000) };
+        assert_eq!(ready, 1, "no answer");
     };
     wait(libc::POLLOUT);
     socket.send(&[0; MESSAGE])?;

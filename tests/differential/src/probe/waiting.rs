@@ -30,6 +30,10 @@ pub fn lasting<T>(least_millis: u64, call: impl FnOnce() -> T) -> (T, &'static s
     (result, if early { "early" } else { "on time" })
 }
 
+fn spins_long() -> bool {
+    std::env::var("WARMWIRE_SPIN_US").is_ok_and(|span| span != "0")
+}
+
 /// A thread that is inside a blocking call.
 #[derive(Clone, Copy)]
 pub struct Blocked {
@@ -50,8 +54,7 @@ impl Blocked {
     pub fn wait(&self) {
         // Far more than any call needs before it starts to wait. By default a spin soon ends in sleep,
         // so much more can be allowed, as an emulated or preempted virtual processor needs.
-        let spins_long = std::env::var("WARMWIRE_SPIN_US").is_ok_and(|span| span != "0");
-        let spinning = Duration::from_millis(if spins_long { 5 } else { 2000 });
+        let spinning = Duration::from_millis(if spins_long() { 5 } else { 2000 });
         let read = |file| std::fs::read_to_string(format!("/proc/self/task/{}/{file}", self.id));
         let start = self.processor_time();
         until("the thread blocks", || {
@@ -61,6 +64,15 @@ impl Blocked {
             let on_lock = words[0] == SYS_futex.to_string() && words[4] == "0x0";
             let sleeps = read("stat").map_or(true, |stat| stat.contains(") S "));
             sleeps && !on_lock || self.processor_time().saturating_sub(start) > spinning
+        });
+    }
+
+    /// Waits until the thread uses no processor, unless the library has been told to spin.
+    #[track_caller]
+    pub fn wait_until_idle(&self) {
+        let read = || std::fs::read_to_string(format!("/proc/self/task/{}/stat", self.id));
+        until("the thread sleeps", || {
+            spins_long() || (0..10).all(|_| read().is_ok_and(|stat| stat.contains(") S ")))
         });
     }
 

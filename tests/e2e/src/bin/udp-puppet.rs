@@ -3,11 +3,12 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, BufRead};
-use std::net::{Ipv4Addr, TcpListener, UdpSocket};
-use std::os::fd::AsRawFd;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::thread;
 
 use nix::errno::Errno;
+use nix::sys::socket::{TimestampingFlag, setsockopt, sockopt};
 use socket2::SockRef;
 use warmwire_e2e::{datagrams, traffic};
 
@@ -34,6 +35,7 @@ fn obey(sockets: &mut Sockets, name: String, words: &[&str]) -> io::Result<Strin
         ["bind", address] => sockets.insert(name, datagrams::bind(parse(address)?, false)?),
         ["share", address] => sockets.insert(name, datagrams::bind(parse(address)?, true)?),
         ["open", like] => sockets.insert(name, datagrams::unbound(parse(like)?)?),
+        [] if name == "ping" => None,
         ["close"] => sockets.remove(&name),
         ["serve-tcp", address] => {
             let listener = TcpListener::bind(address)?;
@@ -79,6 +81,11 @@ fn use_socket(socket: &UdpSocket, words: &[&str]) -> io::Result<String> {
             let socket = socket.try_clone()?;
             thread::spawn(move || echo(&socket));
         }
+        ["outrun", to] => return Ok(outrun(socket, parse(to)?)?.to_string()),
+        ["stamp-sends"] => {
+            let flags = TimestampingFlag::SOF_TIMESTAMPING_TX_SOFTWARE;
+            setsockopt(socket, sockopt::Timestamping, &flags)?;
+        }
         ["offloaded"] => return Ok(is_offloaded(socket).to_string()),
         _ => return Err(io::Error::other("no such order")),
     }
@@ -87,10 +94,50 @@ fn use_socket(socket: &UdpSocket, words: &[&str]) -> io::Result<String> {
 
 fn echo(socket: &UdpSocket) -> io::Result<()> {
     let mut bytes = [0; datagrams::LEN];
+    socket.set_read_timeout(None)?;
     loop {
         let (len, from) = socket.recv_from(&mut bytes)?;
         socket.send_to(&bytes[..len], from)?;
     }
+}
+
+/// Sends until the socket is full, and then waits for room as an edge-triggered loop does. False if
+/// it never filled.
+fn outrun(socket: &UdpSocket, to: SocketAddr) -> io::Result<bool> {
+    let mut event = libc::epoll_event {
+        events: (libc::EPOLLOUT | libc::EPOLLET) as u32,
+        u64: 0,
+    };
+    // SAFETY: `event` is valid, and the new descriptor has no other owner.
+    let set = unsafe {
+        let set = Errno::result(libc::epoll_create1(libc::EPOLL_CLOEXEC))?;
+        let fd = socket.as_raw_fd();
+        Errno::result(libc::epoll_ctl(
+            set,
+            libc::EPOLL_CTL_ADD,
+            fd,
+            &raw mut event,
+        ))?;
+        OwnedFd::from_raw_fd(set)
+    };
+    let mut wait = || {
+        // SAFETY: there is room for one event.
+        Errno::result(unsafe { libc::epoll_wait(set.as_raw_fd(), &raw mut event, 1, -1) })
+    };
+    let is_full = |numbers| match datagrams::send(socket, to, numbers) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(true),
+        outcome => outcome.map(|()| false),
+    };
+    socket.set_nonblocking(true)?;
+    wait()?;
+    let has_filled = is_full(0..100_000)?;
+    if has_filled {
+        wait()?;
+        while is_full(0..1)? {
+            wait()?;
+        }
+    }
+    Ok(has_filled)
 }
 
 /// As `warmwire.h` asks.

@@ -164,12 +164,13 @@ fn a_socket_changes_its_peer(udp: Udp) {
         udp.settle();
         see!(flow.ours.queued(), flow.peer.error(), other.error());
     }
-    // A port that the program did not choose goes with the peer.
+    // The address that came with the peer goes with it.
     let ours = udp.unbound();
     see!(
         ours.connect(udp.theirs(PEER_PORT)),
         ours.connect(nobody),
-        names(&ours)
+        ours.local().ip(),
+        ours.write(b"to whom")
     );
 }
 

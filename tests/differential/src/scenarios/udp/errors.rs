@@ -13,6 +13,9 @@ pub const SCENARIOS: &[Scenario] = &[
     udp_scenario!(bad_flags_and_buffers).uses_kernel(),
     udp_scenario!(calls_for_streams).uses_kernel(),
     udp_scenario!(shutting_down).uses_kernel(),
+    udp_scenario!(datagrams_from_an_address_of_our_own)
+        .unconnected()
+        .uses_kernel(),
 ];
 
 /// Closes the peer's socket.
@@ -191,9 +194,23 @@ fn shutting_down(udp: Udp) {
         flow.deliver(&[b"after"]);
         see!(ours.read(9), flow.send(b"x", MSG_NOSIGNAL), flow.at_peer());
     }
-    let flow = udp.flow();
-    see!(while_blocked(
-        || flow.ours.read(9),
-        |_| flow.ours.shutdown(SHUT_RD)
-    ));
+    for how in [SHUT_RD, SHUT_RDWR] {
+        let flow = udp.flow();
+        see!(while_blocked(
+            || flow.ours.read(9),
+            |_| flow.ours.shutdown(how)
+        ));
+    }
+}
+
+/// IPv4 drops them. In IPv6 two hosts may well have `fe80::1`.
+fn datagrams_from_an_address_of_our_own(udp: Udp) {
+    let (flow, namesake) = (udp.flow(), udp.peer_at(udp.wire.ours(), PEER_PORT + 1));
+    udp.join(&flow.ours, 1);
+    udp.choose_interface(&namesake).must();
+    for ip in [udp.wire.ours(), udp.group(1)] {
+        see!(namesake.send_to(b"x", Address::new(ip, OUR_PORT), 0));
+        udp.settle();
+        see!(flow.ours.queued());
+    }
 }

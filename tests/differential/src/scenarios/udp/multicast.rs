@@ -30,6 +30,12 @@ pub const SCENARIOS: &[Scenario] = &[
     udp_scenario!(nothing_is_lost_or_repeated_as_members_come_and_go)
         .unconnected()
         .uses_kernel(),
+    udp_scenario!(source_specific_joins_count_against_the_limit)
+        .unconnected()
+        .uses_kernel(),
+    udp_scenario!(a_group_is_joined_on_loopback_too)
+        .unconnected()
+        .uses_kernel(),
     udp_scenario!(bad_requests_are_refused)
         .unconnected()
         .uses_kernel(),
@@ -380,6 +386,50 @@ fn nothing_is_lost_or_repeated_as_members_come_and_go(udp: Udp) {
         udp.settle();
         see!(texts(steady.queued()), texts(passing.queued()));
     }
+}
+
+/// Joins on `lo`, which no ring serves.
+fn join_on_loopback(udp: Udp, socket: &Socket, group: u8) -> Outcome {
+    let request = [
+        &1_u64.to_ne_bytes()[..],
+        &Address::new(udp.group(group), 0).bytes,
+    ]
+    .concat();
+    call!(setsockopt(
+        socket.fd,
+        udp.level(),
+        MCAST_JOIN_GROUP,
+        request.as_ptr(),
+        request.len()
+    ))
+}
+
+/// `igmp_max_memberships` is 20.
+fn source_specific_joins_count_against_the_limit(udp: Udp) {
+    let (feed, ours) = (Feed::new(udp), exclusive(udp));
+    let source = Some(udp.wire.theirs());
+    for group in 1..=23 {
+        see!(match group % 7 {
+            0 => join_on_loopback(udp, &ours, group),
+            _ => udp.change_group(&ours, MCAST_JOIN_SOURCE_GROUP, udp.group(group), source),
+        });
+    }
+    see!(feed.heard_by([&ours]));
+    // That leaves the socket to the kernel.
+    see!(ours.set(SOL_UDP, UDP_CORK, 1));
+    (1..=23).for_each(|group| feed.send(0, group, &[group]));
+    udp.settle();
+    see!(texts(ours.queued()));
+}
+
+fn a_group_is_joined_on_loopback_too(udp: Udp) {
+    let (feed, ours) = (Feed::new(udp), member(udp, 1));
+    see!(
+        join_on_loopback(udp, &ours, 1),
+        join_on_loopback(udp, &ours, 2)
+    );
+    udp.join(&ours, 2);
+    see!(feed.heard_by([&ours]));
 }
 
 fn bad_requests_are_refused(udp: Udp) {

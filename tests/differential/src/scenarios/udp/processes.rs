@@ -182,7 +182,18 @@ fn an_idle_child_takes_nothing(udp: Udp) {
 }
 
 fn a_child_has_sockets_of_its_own(udp: Udp) {
-    see!(Child::fork(|| udp.flow().note_exchange()).wait());
+    let serve = || {
+        let (ours, peer) = (udp.unbound(), udp.caller(PEER_PORT));
+        ours.bind(udp.name(udp.socket.any(), OUR_PORT)).must();
+        let flow = Flow { udp, ours, peer };
+        (0..10).for_each(|_| flow.note_exchange());
+        // By now it is warming, but an interface takes only one XDP program.
+        if std::env::var("WARMWIRE_BACKEND").is_ok_and(|name| name != "xdp") {
+            flow.ours.wait_until_offloaded();
+        }
+        flow.note_exchange();
+    };
+    see!(Child::fork(serve).wait());
     // The child has given the port back.
     let (ours, peer) = (udp.unbound(), udp.caller(PEER_PORT));
     see!(
@@ -230,7 +241,7 @@ fn a_passed_socket_keeps_its_groups(udp: Udp) {
             .must();
         udp.settle();
     };
-    udp.enable(&flow.ours, IP_PKTINFO, IPV6_RECVPKTINFO);
+    udp.enable(&flow.ours, IP_RECVTTL, IPV6_RECVHOPLIMIT);
     udp.join(&flow.ours, 1);
     // It has read its own copy, and must not get another when ours are moved.
     let other = udp.unbound();

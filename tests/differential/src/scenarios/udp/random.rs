@@ -49,6 +49,7 @@ struct Run {
     unread: usize,
     /// The group that the queue's datagrams were sent to.
     unread_group: Option<u8>,
+    has_connected: bool,
     sent: u64,
 }
 
@@ -72,6 +73,7 @@ impl Run {
             flow,
             unread: 0,
             unread_group: None,
+            has_connected: udp.is_connected,
             sent: 0,
         }
     }
@@ -144,6 +146,10 @@ impl Run {
         }
         (self.unread, self.unread_group) = (self.unread + 1, group);
         let udp = self.flow.udp;
+        // The kernel then gives a group's datagram the local address of its last unicast route.
+        if group.is_some() && self.has_connected && udp.wire == Family::V4 {
+            self.flow.ours.set(SOL_IP, IP_PKTINFO, 0).must();
+        }
         let is_other = group.is_some() || self.random.u8(..3) == 0;
         let sender = if is_other {
             &self.other
@@ -167,6 +173,10 @@ impl Run {
 
     fn change_interest(&mut self) {
         let events = self.some_of(&[EPOLLIN, EPOLLOUT, EPOLLONESHOT]);
+        // That hands the socket off, and such datagrams do not go back to the kernel as they were.
+        if events & EPOLLONESHOT != 0 && (self.has_connected || self.unread_group.is_some()) {
+            self.empty_the_queue();
+        }
         let operation = self.pick(&[EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_MOD, EPOLL_CTL_DEL]);
         see!((
             operation,
@@ -219,6 +229,7 @@ impl Run {
     fn change_peer(&mut self) {
         let to = self.flow.udp.theirs(PEER_PORT + self.random.u16(..2));
         let to = self.pick(&[to, to.with_domain(AF_UNSPEC)]);
+        self.has_connected = true;
         see!((to.comparable(), self.flow.ours.connect(to)));
     }
 

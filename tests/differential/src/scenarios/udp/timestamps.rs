@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::probe::prelude::*;
 use crate::probe::stamps::{Stamped, span};
-use crate::probe::udp::{Control, Flow, PEER_PORT, Udp};
+use crate::probe::udp::{Control, Flow, OUR_PORT, PEER_PORT, Udp};
 
 pub const SCENARIOS: &[Scenario] = &[
     udp_scenario!(each_datagram_has_its_own_stamp).unconnected(),
@@ -16,6 +16,9 @@ pub const SCENARIOS: &[Scenario] = &[
     udp_scenario!(the_kernels_sends_keep_their_ids_and_places).uses_kernel(),
     udp_scenario!(an_icmp_error_shares_the_queue).uses_kernel(),
     udp_scenario!(a_stamp_wakes_those_who_wait).once(),
+    udp_scenario!(a_receive_sleeps_beside_an_unread_stamp)
+        .once()
+        .uses_kernel(),
     udp_scenario!(the_last_arrival_can_be_asked_for)
         .unconnected()
         .uses_kernel(),
@@ -292,4 +295,25 @@ fn a_late_reader_gets_both_queues_in_order(udp: Udp) {
         let lens = [(); 2].map(|()| flow.ours.next().bytes.len());
         see!(lens == [5, 3000] || !is_exact);
     }
+}
+
+fn a_receive_sleeps_beside_an_unread_stamp(udp: Udp) {
+    let (flow, near) = (stamping(udp, SENT | NUMBERED), udp.unbound());
+    let loopback = udp
+        .wire
+        .pick("127.0.0.1", "::1")
+        .parse()
+        .expect("an address");
+    // The kernel sends this one, and so has its stamp.
+    flow.send(&pattern(0, 2000), 0).must();
+    flow.ours.wait_for(0);
+    let by_ring = || flow.peer.write(b"far");
+    let by_kernel = || near.send_to(b"near", udp.name(loopback, OUR_PORT), 0);
+    for send in [&by_ring as &dyn Fn() -> Outcome, &by_kernel] {
+        see!(while_blocked(
+            || flow.ours.read(9),
+            |blocked| (blocked.wait_until_idle(), send())
+        ));
+    }
+    see!(ids(&flow));
 }

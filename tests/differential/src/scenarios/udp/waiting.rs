@@ -13,7 +13,8 @@ pub const SCENARIOS: &[Scenario] = &[
     udp_scenario!(each_way_not_to_block).per_family(),
     udp_scenario!(timeouts_expire).once(),
     udp_scenario!(a_signal_interrupts_or_restarts).once(),
-    udp_scenario!(levels_edges_and_one_shots).unconnected(),
+    udp_scenario!(levels_and_edges).unconnected(),
+    udp_scenario!(one_shots).once().uses_kernel(),
     udp_scenario!(a_wait_may_begin_before_the_bind)
         .per_family()
         .uses_kernel(),
@@ -134,14 +135,18 @@ fn a_signal_interrupts_or_restarts(udp: Udp) {
     see!(while_blocked(|| ours.read(9), interrupt));
 }
 
-fn levels_edges_and_one_shots(udp: Udp) {
+fn levels_and_edges(udp: Udp) {
+    watch_in_each_way(udp, EPOLLIN | EPOLLET);
+}
+
+fn one_shots(udp: Udp) {
+    watch_in_each_way(udp, EPOLLIN | EPOLLONESHOT);
+}
+
+/// The watch for `rearmed` is modified halfway.
+fn watch_in_each_way(udp: Udp, rearmed: c_int) {
     let flow = udp.flow();
-    let kinds = [
-        EPOLLIN,
-        EPOLLIN | EPOLLOUT,
-        EPOLLIN | EPOLLET,
-        EPOLLIN | EPOLLONESHOT,
-    ];
+    let kinds = [EPOLLIN, EPOLLIN | EPOLLOUT, EPOLLIN | EPOLLET, rearmed];
     let sets = kinds.map(|events| Epoll::watching(&flow.ours, events));
     let ready = || sets.each_ref().map(Epoll::ready);
     see!(ready());

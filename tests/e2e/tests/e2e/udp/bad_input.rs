@@ -15,6 +15,7 @@ on_each_backend!(
     bad_lengths_and_checksums_are_counted_and_dropped,
     a_buffer_keeps_10000_unread_datagrams,
     a_flood_fills_only_its_own_buffer,
+    a_sender_that_outruns_the_link_hears_of_room,
 );
 
 const HEADER: usize = 8;
@@ -144,4 +145,18 @@ fn a_flood_fills_only_its_own_buffer(backend: Backend) {
     );
     assert_carried(&stage.server);
     stage.server.assert_began_offloaded();
+}
+
+fn a_sender_that_outruns_the_link_hears_of_room(backend: Backend) {
+    let stage = stage(Backend::Kernel, backend);
+    let _far = far_socket(&stage, PORT);
+    (stage.server).sh("tc qdisc add dev eth0 root tbf rate 1mbit burst 2k limit 100m");
+    let to = SocketAddr::new(client_ip(&stage), PORT);
+    let has_filled =
+        Puppet::start(&stage).order(&format!("feed open {}\nfeed outrun {to}", to.ip()));
+    // The frames of the other rings do not wait in that queue.
+    if [Backend::Kernel, Backend::Packet].contains(&backend) {
+        assert_eq!(has_filled, "true");
+    }
+    assert_carried(&stage.server);
 }

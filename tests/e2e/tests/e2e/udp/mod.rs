@@ -5,6 +5,7 @@ mod lifetime;
 mod multicast;
 mod programs;
 mod settings;
+mod steering;
 
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr, UdpSocket};

@@ -20,8 +20,10 @@ on_each_backend!(
 /// Like [`assert_carried`], where the kernel delivers multicast on `xdp`.
 #[track_caller]
 fn assert_multicast_carried(end: &End) {
+    /// sockperf's server warms up with two datagrams above the MTU.
+    const LONG: u64 = 2;
     let counters = end.udp_counters();
-    let by_rings = (counters.in_datagrams == 0, counters.out_datagrams == 0);
+    let by_rings = (counters.in_datagrams == 0, counters.out_datagrams <= LONG);
     assert_eq!(
         by_rings,
         (takes_multicast(end), end.offloads()),
