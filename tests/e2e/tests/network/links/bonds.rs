@@ -4,6 +4,7 @@ use warmwire_harness::Backend::{Kernel, Packet};
 use warmwire_harness::{Host, Pair, take_cards, wait_until};
 
 use super::cards::{Cards, assert_offloads, assert_says};
+use super::feed::Feed;
 use super::{Session, add_addresses, joined_by, rings};
 use crate::rig::*;
 
@@ -13,6 +14,8 @@ in_a_guest! {
     a_vlan_on_a_bond_fails_over: packet, verbs, verbs_lag, connectx_4_lx, connectx_5_lag;
     a_failover_may_change_the_bonds_mac: packet, verbs, connectx_5;
     a_failover_may_change_the_members_macs: packet, verbs;
+    a_feed_outlives_a_failover: packet, verbs, verbs_lag, connectx_4_lx;
+    a_feed_follows_the_bonds_mac: packet, verbs;
     lacp_outlives_each_member: packet, verbs, verbs_lag;
     members_come_and_go: packet, verbs;
     a_diverted_ring_fails_over: packet;
@@ -71,15 +74,18 @@ fn without_vlan(net: Pair) -> Pair {
     net
 }
 
-/// Fails over on command, with both links alive, and then back as the active one goes down.
+/// Each with the member that is then active: on command, with both links alive, and back as the
+/// active one goes down.
+const FAILOVERS: [(&str, &str); 2] = [
+    ("ip link set bond0 type bond active_slave eth1", "eth1"),
+    ("ip link set eth1 down", "eth0"),
+];
+
 #[track_caller]
 fn fail_over_and_back(session: &mut Session) {
     let client = &session.net.client;
     let before = rings(client);
-    for (command, active) in [
-        ("ip link set bond0 type bond active_slave eth1", "eth1"),
-        ("ip link set eth1 down", "eth0"),
-    ] {
+    for (command, active) in FAILOVERS {
         session.streams_through(|| _ = client.sh(command));
         wait_until("the traffic has moved", || {
             let before = statistic(client, active, "tx_packets");
@@ -155,6 +161,26 @@ fn a_failover_may_change_the_bonds_mac(cards: Cards) {
 fn a_failover_may_change_the_members_macs(cards: Cards) {
     let net = without_vlan(active_backup(joined_by(&MEMBERS), "fail_over_mac follow"));
     fail_over_and_back(&mut Session::open(&net, cards, "bond0"));
+}
+
+fn a_feed_outlives_a_failover(cards: Cards) {
+    feed_through_failovers(cards, "");
+}
+
+fn a_feed_follows_the_bonds_mac(cards: Cards) {
+    feed_through_failovers(cards, "fail_over_mac active");
+}
+
+fn feed_through_failovers(cards: Cards, options: &str) {
+    let net = with_vlan(active_backup(joined_by(&MEMBERS), options));
+    let mut feed = Feed::open(&net, cards, "vlan0");
+    let before = rings(&net.client);
+    feed.flows_by("eth0");
+    for (command, active) in FAILOVERS {
+        net.client.sh(command);
+        feed.flows_by(active);
+    }
+    assert_eq!(rings(&net.client), before, "a ring was opened or closed");
 }
 
 fn lacp_outlives_each_member(cards: Cards) {

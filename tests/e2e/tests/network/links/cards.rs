@@ -61,7 +61,12 @@ impl Cards {
     }
 
     pub fn start_any(self, host: &Host) -> Puppet<'_> {
-        let mut command = host.preloaded(self.backend(), PUPPET);
+        self.start_program(host, PUPPET)
+    }
+
+    /// `program` takes orders as `puppet` does.
+    pub fn start_program<'a>(self, host: &'a Host, program: &str) -> Puppet<'a> {
+        let mut command = host.preloaded(self.backend(), program);
         command.env("WARMWIRE_LOG", "debug").envs(self.settings());
         Puppet::spawn(host, self.backend(), &mut command)
     }

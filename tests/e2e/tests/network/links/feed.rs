@@ -6,10 +6,10 @@ use std::time::Duration;
 use warmwire_e2e::datagrams;
 use warmwire_harness::{PATIENCE, Pair, wait_until};
 
-use super::cards::Cards;
+use super::cards::{Cards, assert_offloads};
 use crate::rig::{Puppet, statistic};
 
-const PROGRAM: &str = env!("CARGO_BIN_EXE_udp-puppet");
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_udp-puppet");
 const GROUP: &str = "233.252.0.9";
 const GROUP_MAC: &str = "01:00:5e:7c:00:09";
 const ECHO: &str = "198.51.100.1:7002";
@@ -24,12 +24,23 @@ pub struct Feed<'a> {
 
 impl<'a> Feed<'a> {
     pub fn open(net: &'a Pair, cards: Cards, interface: &str) -> Self {
-        for host in [&net.client, &net.server] {
+        Self::open_towards(net, cards, interface, interface)
+    }
+
+    /// The same, where the server's interface has another name.
+    pub fn open_towards(net: &'a Pair, cards: Cards, interface: &str, far: &str) -> Self {
+        for (host, interface) in [(&net.client, interface), (&net.server, far)] {
             host.sh(&format!("ip route add 233.252.0.0/24 dev {interface}"));
         }
         let mut program = cards.start_program(&net.client, PROGRAM);
+        assert_offloads(&program, interface, cards.backend());
         let join = format!("feed join {GROUP}");
-        for order in ["feed bind 0.0.0.0:7001", &join, "echo bind 0.0.0.0:7002", "echo echo"] {
+        for order in [
+            "feed bind 0.0.0.0:7001",
+            &join,
+            "echo bind 0.0.0.0:7002",
+            "echo echo",
+        ] {
             program.must(order);
         }
         for order in ["feed offloaded", "echo offloaded"] {
@@ -50,7 +61,10 @@ impl<'a> Feed<'a> {
     pub fn flows_by(&mut self, member: &str) {
         let client = &self.net.client;
         wait_until("the answers leave by the member", || {
-            let before = (statistic(client, member, "tx_packets"), client.udp_counters());
+            let before = (
+                statistic(client, member, "tx_packets"),
+                client.udp_counters(),
+            );
             self.echoes(Duration::from_secs(2))
                 && statistic(client, member, "tx_packets") - before.0 >= BURST.into()
                 && (client.udp_counters() - before.1).total() == 0

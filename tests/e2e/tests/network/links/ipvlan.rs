@@ -4,12 +4,14 @@ use warmwire_harness::Backend::{Kernel, Packet};
 use warmwire_harness::{Host, Pair};
 
 use super::cards::{Cards, assert_offloads, assert_says};
+use super::feed::Feed;
 use super::{Session, joined_by};
 use crate::rig::*;
 
 in_a_guest! {
     an_ipvlan_is_offloaded_beside_its_parent: packet, verbs;
     a_container_reaches_the_network_and_its_sibling: packet;
+    a_feed_arrives_on_an_ipvlan: packet;
     a_routed_ipvlan_stays_on_the_kernel: packet;
 }
 
@@ -37,12 +39,23 @@ fn container(parent: &Host, number: u8) -> Host {
     host
 }
 
-fn an_ipvlan_is_offloaded_beside_its_parent(cards: Cards) {
+/// The client has the usual addresses on `ipvl0`, and 203.0.113.1 on its parent.
+fn beside_its_parent() -> Pair {
     let net = without_client_addresses();
     net.client.sh("
         ip address add 203.0.113.1/24 dev eth0
         ip link add ipvl0 link eth0 up type ipvlan mode l2
         ip address add 198.51.100.1/24 dev ipvl0; ip address add 2001:db8::1/64 dev ipvl0 nodad");
+    net
+}
+
+fn a_feed_arrives_on_an_ipvlan(cards: Cards) {
+    let net = beside_its_parent();
+    Feed::open_towards(&net, cards, "ipvl0", "eth0").flows_by("eth0");
+}
+
+fn an_ipvlan_is_offloaded_beside_its_parent(cards: Cards) {
+    let net = beside_its_parent();
     let mut session = Session::open(&net, cards, "eth0");
     assert_offloads(&session.near, "ipvl0", Packet);
     session.streams_through(|| ());

@@ -17,6 +17,7 @@ macro_rules! in_a_guest {
 
 mod bonds;
 mod cards;
+mod feed;
 mod ipvlan;
 mod vlans;
 

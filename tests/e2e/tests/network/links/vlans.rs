@@ -1,15 +1,21 @@
 //! VLANs above one port.
 
+use std::net::UdpSocket;
+
+use warmwire_e2e::datagrams;
 use warmwire_harness::Backend::{Kernel, Packet};
 use warmwire_harness::Pair;
 
 use super::cards::{Cards, assert_offloads, assert_says};
+use super::feed::{self, Feed};
 use super::{Session, add_addresses, joined_by};
 use crate::rig::*;
 
 in_a_guest! {
     a_vlan_and_its_parent_each_carry_their_own: packet, verbs, connectx_4_lx, connectx_5;
     a_parent_leaves_alone_a_vlan_that_is_not_offloaded: packet, verbs;
+    a_feed_arrives_on_a_vlan: packet, verbs, connectx_5;
+    a_parent_leaves_alone_the_datagrams_of_such_a_vlan: packet, verbs;
     diverted_rings_tell_a_vlan_from_its_parent: packet;
     other_tags_fall_back_to_packet: verbs;
     what_is_refused_is_named: packet;
@@ -73,6 +79,32 @@ fn a_parent_leaves_alone_a_vlan_that_is_not_offloaded(cards: Cards) {
         carried(&net.client, backend, || far.calls(NEAR_PARENT_V4));
         carried(&net.client, Kernel, || far.calls(NEAR_V4));
         near.process.wait().success();
+    }
+}
+
+fn a_feed_arrives_on_a_vlan(cards: Cards) {
+    let net = on_a_vlan("");
+    Feed::open(&net, cards, "vlan0").flows_by("eth0");
+}
+
+/// The parent's ring serves an address on `lo`, but must not take a VLAN's for one like it.
+fn a_parent_leaves_alone_the_datagrams_of_such_a_vlan(cards: Cards) {
+    let net = on_a_vlan("");
+    net.client.sh("ip address add 203.0.113.9/32 dev lo");
+    let sender = net.server.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+    let mut command = net.client.preloaded(cards.backend(), feed::PROGRAM);
+    command.envs([
+        ("WARMWIRE_INTERFACES", "eth0"),
+        ("SOFTVERBS_CHARGES", "none"),
+    ]);
+    let mut near = Puppet::spawn(&net.client, cards.backend(), &mut command);
+    for (address, by_kernel) in [("203.0.113.9:7000", 0), (NEAR_V4, 10)] {
+        near.must(&format!("socket bind {address}"));
+        let before = net.client.udp_counters();
+        datagrams::send(&sender, address.parse().unwrap(), 0..10).unwrap();
+        assert_eq!(near.must("socket receive 10"), "0..10");
+        assert_eq!(near.must("socket drain"), "");
+        assert_eq!((net.client.udp_counters() - before).in_datagrams, by_kernel);
     }
 }
 
