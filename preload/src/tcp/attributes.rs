@@ -16,6 +16,8 @@ pub struct Attributes {
     pub v6: bool,
     /// The placeholder lacks the options that the socket inherited from its listener.
     pub has_pending_options: bool,
+    /// Its last `connect` followed a `bind` to an address and to no port. The placeholder does not know.
+    pub has_bound_address: bool,
     pub watches: Watches,
     /// `None` until an option is set.
     pub options: Option<Arc<SocketOptions>>,
@@ -34,6 +36,7 @@ impl Attributes {
             file,
             v6,
             has_pending_options: false,
+            has_bound_address: false,
             watches: Watches::default(),
             options: None,
             reuse,

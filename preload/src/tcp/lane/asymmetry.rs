@@ -92,7 +92,7 @@ pub fn find_owners(tcp: &Tcp, lane: &TcpLane) {
     }
     let mut state = lane.lock_for_service();
     for (flow, frame) in frames {
-        state.unmatched.pass_on(lane, flow, &frame);
+        state.dispose_of(flow, &frame);
     }
 }
 

@@ -181,6 +181,11 @@ impl State {
         ceded.for_each(|(_, it)| it.claim = None);
     }
 
+    /// Whether a connection from any chosen port may be in the way of a `bind`.
+    pub fn has_remains(&self) -> bool {
+        !self.chosen.begun.is_empty()
+    }
+
     /// Whether the remains of a connection keep a socket from binding `name`.
     pub fn has_remains_on(&self, name: &ListenAddress, is_shared: impl Fn() -> bool) -> bool {
         let mut begun = self.chosen.begun.get(&name.port).into_iter().flatten();

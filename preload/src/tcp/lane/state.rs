@@ -289,11 +289,16 @@ impl State {
             return;
         }
         if self.arrivals.note_frame(self.lane, &flow, &received) {
-            match self.queues.relays(&flow) {
-                true => self.relay(&flow, received.frame, false),
-                false if self.chosen.withholds(self.lane, &flow, received.frame) => {}
-                false => self.unmatched.pass_on(self.lane, flow, received.frame),
-            }
+            self.dispose_of(flow, received.frame);
+        }
+    }
+
+    /// For a frame that belongs to no connection of this process.
+    pub(super) fn dispose_of(&mut self, flow: Flow, frame: &[u8]) {
+        match self.queues.relays(&flow) {
+            true => self.relay(&flow, frame, false),
+            false if self.chosen.withholds(self.lane, &flow, frame) => {}
+            false => self.unmatched.pass_on(self.lane, flow, frame),
         }
     }
 

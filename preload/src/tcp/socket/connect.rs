@@ -4,7 +4,9 @@ use std::ffi::c_int;
 use std::net::{IpAddr, SocketAddr};
 
 use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use warmwire_host::network::RouteQuery;
+use warmwire_ring::descriptor;
 use warmwire_stack::State as Phase;
 
 use super::{Binding, Fresh, Stage, TcpSocket, Unconnected, transfer};
@@ -26,6 +28,10 @@ pub fn bind(socket: &TcpSocket, address: Option<SocketAddr>) -> Outcome<()> {
         Stage::OnKernel(on_kernel) => return Err(on_kernel.leave(None)),
     };
     let (tcp, it) = (socket.tcp, fresh.get());
+    // A failed `connect` has given the port back, so Linux allows another `bind`.
+    if std::mem::take(&mut it.attributes.has_bound_address) && it.binding != Binding::Real {
+        it.binding = Binding::None;
+    }
     it.bind_placeholder();
     let is_ours = |ip: IpAddr| {
         ip.is_unspecified() || tcp.lanes().any(|lane| lane.lock_only().has_address(ip))
@@ -59,9 +65,39 @@ pub fn bind(socket: &TcpSocket, address: Option<SocketAddr>) -> Outcome<()> {
 /// Gives a socket its port now, since the program is about to look at it.
 pub(super) fn look_up_port(tcp: &Tcp, socket: &mut Unconnected) {
     if let Binding::Deferred(address) = socket.binding {
-        socket.bind_placeholder();
+        let file = &socket.attributes.file;
+        let bind = |address| file.with_fd(|fd| net::bind(kernel::borrow(fd), &address));
+        match port_without_remains(tcp, file, address).map(bind) {
+            Some(Ok(())) => socket.binding = Binding::Real,
+            _ => socket.bind_placeholder(),
+        }
         open_source_port(tcp, socket, address);
     }
+}
+
+/// Has the kernel draw ports for `address`, until one has no connection that only a lane knows of.
+/// `None` if any will do, or none was found.
+fn port_without_remains(tcp: &Tcp, file: &File, address: SocketAddr) -> Option<SocketAddr> {
+    const DRAWS: usize = 32;
+    if !tcp.lanes().any(|lane| lane.lock_only().has_remains())
+        || is_on(file, libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT)
+    {
+        return None;
+    }
+    let draw = |_| {
+        let family = match address {
+            SocketAddr::V4(_) => AddressFamily::INET,
+            SocketAddr::V6(_) => AddressFamily::INET6,
+        };
+        let make = || net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+        let scratch = descriptor::make_past_soft_limit(make).ok()?;
+        net::bind(&scratch, &address).ok()?;
+        SocketAddr::try_from(net::getsockname(&scratch).ok()?).ok()
+    };
+    (0..DRAWS).map_while(draw).find(|&drawn| {
+        let name = source_port::name_of(file, drawn);
+        !(tcp.lanes()).any(|lane| lane.lock_only().has_remains_on(&name, || false))
+    })
 }
 
 /// The placeholder has just been bound to `address`.
@@ -78,9 +114,9 @@ fn open_source_port(tcp: &Tcp, socket: &mut Unconnected, address: SocketAddr) {
 
 /// The process's own port pool makes way.
 fn bind_placeholder(tcp: &Tcp, file: &File, address: SocketAddr) -> rustix::io::Result<()> {
-    let bind = || file.with_fd(|fd| rustix::net::bind(kernel::borrow(fd), &address));
+    let bind = || file.with_fd(|fd| net::bind(kernel::borrow(fd), &address));
     match bind() {
-        Err(Errno::ADDRINUSE) => {
+        Err(Errno::ADDRINUSE) => cancel::shielded(|| {
             let has_freed = |lane: &&TcpLane| lane.give_up_port(address.port());
             let lanes: Vec<_> = tcp.lanes().filter(has_freed).collect();
             let outcome = if lanes.is_empty() {
@@ -90,7 +126,7 @@ fn bind_placeholder(tcp: &Tcp, file: &File, address: SocketAddr) -> rustix::io::
             };
             lanes.iter().for_each(|lane| lane.grow_port_pool_or_log());
             outcome
-        }
+        }),
         outcome => outcome,
     }
 }
@@ -115,7 +151,7 @@ pub fn is_on(file: &File, level: c_int, name: c_int) -> bool {
 }
 
 pub fn listen(socket: &TcpSocket, backlog: c_int) -> Outcome<()> {
-    let listen = || (socket.file).with_fd(|fd| rustix::net::listen(kernel::borrow(fd), backlog));
+    let listen = || (socket.file).with_fd(|fd| net::listen(kernel::borrow(fd), backlog));
     let mut fresh = match socket.stage()? {
         Stage::Unconnected(fresh) => fresh,
         Stage::Connected(_) => return Err(Errno::INVAL.into()),
@@ -223,6 +259,8 @@ fn send_syn(tcp: &Tcp, fresh: &mut Fresh, given: SocketAddr) -> Result<(), Refus
             (locked, id)
         }
     };
+    attributes.has_bound_address =
+        matches!(binding, Binding::Deferred(it) if !it.ip().is_unspecified());
     let attributes = fresh.take();
     (attributes.watches).mirror(libc::EPOLL_CTL_DEL, &attributes.file);
     let (state, port) = locked.parts();
@@ -296,12 +334,15 @@ pub fn finish(socket: &TcpSocket) -> Outcome<Option<Blocked>> {
     }
     // As in Linux, a socket whose failed connect has been reported can connect again.
     let failure = state.stack.take_failure(id);
+    let source = SocketAddr::new(state.stack.flow(id).local.ip(), 0);
     state.stack.abort(port.now, id);
     let mut attributes = state.remove(port, key);
     (attributes.source_port.iter_mut()).for_each(|port| port.note_unconnected());
     (attributes.watches).mirror(libc::EPOLL_CTL_ADD, &socket.file);
     socket.file.publish(Entry::Open);
-    *unconnected = Some(Unconnected::new(attributes));
+    let bound = (attributes.has_bound_address).then(|| attributes.present(source, 0));
+    let unconnected = unconnected.insert(Unconnected::new(attributes));
+    unconnected.binding = bound.map_or(unconnected.binding, Binding::Deferred);
     Err(failure.map_or(Errno::CONNABORTED, transfer::errno).into())
 }
 

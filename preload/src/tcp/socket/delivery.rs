@@ -7,8 +7,8 @@ use rustix::net::{AddressFamily, sockopt};
 
 use super::{Binding, Stage, TcpSocket};
 use crate::descriptors::{File, Reason, Reuse};
-use crate::sys::kernel;
 use crate::sys::sync::Arc;
+use crate::sys::{cancel, kernel};
 use crate::tcp::attributes::Attributes;
 use crate::tcp::{Tcp, listener};
 use crate::transport::{Arrival, Delivery};
@@ -19,10 +19,18 @@ pub fn note(socket: &TcpSocket, delivery: Delivery) -> bool {
     if let Ok(Stage::Unconnected(mut fresh)) = socket.stage()
         && matches!(fresh.get().binding, Binding::Real)
         && socket.file.with_fd(|fd| Ok(listener::is_for_serving(fd))) == Ok(true)
-        && let Ok(prepared) = listener::prepare(socket.tcp, &fresh.get().attributes)
     {
-        fresh.get().attributes.alter_placeholder();
-        prepared.start(fresh.take(), |key| _ = socket.listener.set(key));
+        let port = fresh.get().attributes.source_port.take();
+        let mut start = || {
+            if let Ok(prepared) = listener::prepare(socket.tcp, &fresh.get().attributes) {
+                fresh.get().attributes.alter_placeholder();
+                prepared.start(fresh.take(), |key| _ = socket.listener.set(key));
+            }
+        };
+        match port {
+            Some(port) => cancel::shielded(|| port.give_to_listener(socket.tcp, start)),
+            None => start(),
+        }
     }
     (socket.listening().map(|it| it.deliver(delivery))).is_ok()
 }

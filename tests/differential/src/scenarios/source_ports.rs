@@ -1,5 +1,6 @@
 //! Connecting from a port that the program has chosen.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 
 use super::connecting::exchange;
@@ -14,6 +15,10 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(an_ipv6_socket_calls_ipv4_from_its_port).once(),
     scenario!(a_port_that_connect_once_chose_can_be_bound).per_family(),
     scenario!(a_refused_socket_keeps_its_port).per_family(),
+    scenario!(a_refused_socket_keeps_its_address).per_family(),
+    scenario!(a_port_in_time_wait_is_not_drawn_again)
+        .once()
+        .uses_kernel(),
     scenario!(sockets_share_a_port_but_not_a_flow).per_family(),
     scenario!(an_ended_connection_leaves_its_flow).per_family(),
     scenario!(reconnecting_at_once).per_family(),
@@ -181,6 +186,32 @@ fn a_refused_socket_keeps_its_port(net: Net) {
     unseen!(SYS_listen, closed.fd, 4).must();
     let peer = call(&ours, &closed);
     see!(ours.local() == own, exchange(&ours, &peer));
+}
+
+fn a_refused_socket_keeps_its_address(net: Net) {
+    let (own, closed) = (Address::new(net.family.ours(), 0), net.peer_port());
+    let [ours, rebound] = [(); 2].map(|()| net.socket());
+    for socket in [&ours, &rebound] {
+        see!(socket.bind(own), socket.connect(closed.local()));
+    }
+    see!(ours.local().ip(), rebound.bind(own));
+    let peer = net.connect(&ours);
+    see!(ours.local().ip(), exchange(&ours, &peer));
+}
+
+/// Drawn blindly from the kernel's 7,000, so many ports would have about four repeats.
+fn a_port_in_time_wait_is_not_drawn_again(net: Net) {
+    const COUNT: usize = 240;
+    let listener = net.peer_listener();
+    let use_port = |_| {
+        let ours = net.socket();
+        ours.bind(Address::new(net.family.ours(), 0)).must();
+        let port = ours.local().port();
+        ours.connect(listener.local()).must();
+        close_in_turn(ours, listener.accept_as_peer());
+        port
+    };
+    see!(BTreeSet::from_iter((0..COUNT).map(use_port)).len() == COUNT);
 }
 
 fn sockets_share_a_port_but_not_a_flow(net: Net) {

@@ -45,6 +45,11 @@ fn workers_listen_on_a_socket_that_their_master_only_bound(backend: Backend) {
     ];
     let mut server = Process::spawn(&mut peer(&stage.server, &steps));
     server.wait_for_output("ready\nready\n");
+    let names = stage.server.sh("cat /proc/net/unix");
+    assert!(
+        !names.contains("warmwire/1/port/"),
+        "the master has the port"
+    );
     assert_all_serve(&stage, &mut server, &["a", "b"]);
 }
 

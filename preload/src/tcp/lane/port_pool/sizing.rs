@@ -173,11 +173,13 @@ pub fn trim(lane: &TcpLane) {
         false => 0,
     };
     let needed = pool.standby.max(1) + 3 * usage.busiest as u32;
-    let may_shrink = pool.quiet_sweeps > QUIET_SWEEPS || spare > granted;
+    let is_over_quota = spare > granted;
+    let may_shrink = pool.quiet_sweeps > QUIET_SWEEPS || is_over_quota;
     let mut kept = &pool.offered[..];
     while let [older @ .., _] = kept
         && may_shrink
-        && (size(older.iter().copied()) >= needed || usage.spare_in(kept.iter().copied()) > granted)
+        && (size(older.iter().copied()) >= needed
+            || (is_over_quota && usage.spare_in(kept.iter().copied()) > granted))
     {
         kept = older;
     }
@@ -185,7 +187,7 @@ pub fn trim(lane: &TcpLane) {
     pool.withdraw(&usage, connections, |index, _| index >= kept);
     let must_evict = pool.sweeps_over_quota > SWEEPS_OVER_QUOTA;
     drop(state);
-    let spare = shed(lane, rules, &usage);
+    let spare = shed(lane, rules, &usage, None);
     if must_evict {
         evict(lane, &usage, spare.saturating_sub(granted));
     }
@@ -205,7 +207,7 @@ pub fn give_up(lane: &TcpLane, port: u16) -> bool {
     (state.ports).withdraw(&usage, connections, |_, block| block.contains(port));
     state.ports.demand.is_due = true;
     drop(state);
-    shed(lane, rules, &usage);
+    shed(lane, rules, &usage, Some(port));
     true
 }
 
@@ -228,13 +230,20 @@ impl PortPool {
     }
 }
 
-/// Gives back the unused parts of the draining blocks. Gives the number of ports that stay spare.
-fn shed(lane: &TcpLane, mut rules: MutexGuard<Installed>, usage: &Usage) -> u32 {
+/// Gives back the unused parts of the draining blocks, and `wanted` at any cost in rules. Gives the
+/// number of ports that stay spare.
+fn shed(
+    lane: &TcpLane,
+    mut rules: MutexGuard<Installed>,
+    usage: &Usage,
+    wanted: Option<u16>,
+) -> u32 {
     let state = lane.lock_for_service();
     let (offered, draining) = (state.ports.offered.clone(), state.ports.draining.clone());
     let standby = state.ports.standby;
     drop(state);
-    let division = usage.divide(&draining, MOST_DRAINING);
+    let mut division = usage.divide(&draining, MOST_DRAINING);
+    wanted.into_iter().for_each(|port| division.cut_out(port));
     let spare = usage.spare_in(offered.into_iter().chain(division.kept.iter().copied()));
     if division.unused.is_empty() {
         return spare;

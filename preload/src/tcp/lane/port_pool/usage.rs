@@ -24,6 +24,27 @@ pub struct Division {
     pub unused: Vec<PortRange>,
 }
 
+impl Division {
+    /// Makes a port unused, by splitting the kept part that has it.
+    pub fn cut_out(&mut self, port: u16) {
+        while let Some(index) = self.kept.iter().position(|part| part.contains(port)) {
+            let part = self.kept.swap_remove(index);
+            match part.len < PARTS {
+                true => self.unused.push(part),
+                false => self.kept.extend(split(part)),
+            }
+        }
+    }
+}
+
+fn split(block: PortRange) -> impl Iterator<Item = PortRange> {
+    let len = block.len / PARTS;
+    (0..PARTS).map(move |nth| PortRange {
+        first: block.first + (nth * len) as u16,
+        len,
+    })
+}
+
 impl Usage {
     pub fn count(offered: &[PortRange], flows: impl Iterator<Item = Flow>) -> Usage {
         let mut is_offered = vec![false; 1 << 16];
@@ -85,10 +106,7 @@ impl Usage {
         }
         let (kept, unused) = (division.kept.len(), division.unused.len());
         if block.len > grain && block.len >= PARTS {
-            let len = block.len / PARTS;
-            for first in block.ports().step_by(len as usize) {
-                self.divide_block(PortRange { first, len }, grain, division);
-            }
+            split(block).for_each(|part| self.divide_block(part, grain, division));
         }
         if division.unused.len() == unused {
             division.kept.truncate(kept);
@@ -126,6 +144,17 @@ mod tests {
         let usage = Usage::count(&BLOCKS, flows.chain([flow(50_176, 81), flow(40_960, 81)]));
         assert_eq!(usage.busiest, 100);
         assert_eq!((usage.used_in(BLOCKS), usage.spare_in(BLOCKS)), (101, 4251));
+    }
+
+    #[test]
+    fn a_port_between_used_ones_can_be_cut_out() {
+        let usage = Usage::count(&[], (50_176..50_432).step_by(2).map(|port| flow(port, 80)));
+        let mut division = usage.divide(&BLOCKS[1..], 64);
+        assert_eq!(division.unused, []);
+        division.cut_out(50_201);
+        assert_eq!(division.unused, [block(50_201, 1)]);
+        let all = sorted_ports(division.kept.iter().chain(&division.unused));
+        assert_eq!(all, sorted_ports(&BLOCKS[1..]));
     }
 
     #[test]
