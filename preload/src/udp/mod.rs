@@ -1,7 +1,8 @@
 //! UDP on the lanes. `docs/udp.md` describes the design.
 //!
 //! The program's socket stays a whole kernel socket, which has every datagram that no ring takes.
-//! Locks are taken in this order: the filling of the port pool or else a socket, a lane's rules, a lane, the network.
+//! Locks are taken in this order: the filling of the port pool or else a socket, the turn to change a shared
+//! port, a lane's rules, a lane, the network.
 
 mod address;
 mod events;
@@ -54,6 +55,7 @@ pub struct Udp {
     rivals: rivals::Rivals,
     timer: events::Timer,
     pacing: socket::Pacing,
+    turns: socket::Turns,
     local_members: Mutex<LocalMembers>,
     /// The destinations whose paths have proved narrower than their routes.
     narrow: Mutex<FxHashSet<IpAddr>>,
@@ -120,6 +122,7 @@ impl Udp {
             rivals: Default::default(),
             timer: Default::default(),
             pacing: Default::default(),
+            turns: Default::default(),
             local_members: Mutex::default(),
             narrow: Mutex::default(),
             holders: Mutex::default(),
@@ -168,7 +171,7 @@ impl Udp {
     }
 
     /// The sockets that share a port with the one that has `key`, and that the lanes serve too.
-    fn siblings(&self, port: u16, key: u32) -> Vec<Arc<Mutex<State>>> {
+    fn siblings(&self, port: u16, key: u32) -> Vec<(u32, Arc<Mutex<State>>)> {
         let others = self
             .rivals
             .ours_on(port)
@@ -176,7 +179,7 @@ impl Udp {
             .filter(|&it| it != key);
         let sockets = self.sockets.lock();
         others
-            .filter_map(|it| sockets.get(it as usize).cloned())
+            .filter_map(|it| Some((it, Arc::clone(sockets.get(it as usize)?))))
             .collect()
     }
 

@@ -28,6 +28,7 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 pub use send::try_send;
 pub use sharing::hand_off;
 pub use steering::{Steered, by_lane, served_addresses};
+pub use switch::Turns;
 use warmwire_host::diag::DatagramSocket;
 use warmwire_host::stats::ByPath;
 

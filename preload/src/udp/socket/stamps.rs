@@ -118,6 +118,7 @@ impl State {
 
     /// Follows a change of options. Ids start again when they are switched on.
     pub(super) fn follow_timestamps(&mut self, before: Timestamps) {
+        self.is_stale |= self.obstacle == Some(Reason::SocketOption);
         if self.options.timestamps.has(SOF_TIMESTAMPING_OPT_ID)
             && !before.has(SOF_TIMESTAMPING_OPT_ID)
         {

@@ -120,7 +120,8 @@ impl State {
     pub fn review(&mut self) {
         let (mut wanted, mut obstacle) = (Vec::new(), None);
         let host = self.carrying_host();
-        self.is_stale = host.is_err();
+        // An option stays until the program changes it.
+        self.is_stale = host.is_err_and(|reason| reason != Reason::SocketOption);
         match host {
             Ok(host) => self.plan(host, &mut wanted, &mut obstacle),
             Err(reason) => obstacle = Some(reason),
@@ -228,8 +229,7 @@ impl State {
         });
         let before = self.rules.len();
         self.rules.extend(steered);
-        let is_first = lane.attached().lock_only().has_rule_with_users(rules, 0);
-        self.with_port_switch(lane, is_first, |state, switch| {
+        self.with_port_switch(lane, (rules, 0), |state, switch| {
             state.begin_switch(lane, |state, locked| state.update_takers(locked));
             let outcome = lane.add_datagram_rules(&sockets, rules);
             state.end_switch(lane, switch, |state, locked| match outcome {
@@ -247,8 +247,7 @@ impl State {
     pub(super) fn stop_rules(&mut self, is_unwanted: impl Fn(&Steered) -> bool) {
         let old: Vec<_> = self.rules.iter().copied().filter(&is_unwanted).collect();
         for (lane, rules) in by_lane(self.udp, &old) {
-            let is_last = lane.attached().lock_only().has_rule_with_users(&rules, 1);
-            self.with_port_switch(lane, is_last, |state, switch| {
+            self.with_port_switch(lane, (&rules, 1), |state, switch| {
                 state.begin_switch(lane, |_, locked| locked.note_shown(&rules));
                 let outcome = lane.remove_datagram_rules(&rules);
                 (state.rules).retain(|it| it.lane != lane.index || !is_unwanted(it));
