@@ -15,6 +15,12 @@ macro_rules! on_each_backend {
                 super::$test(warmwire_ring::Backend::Verbs);
             }
 
+            #[test]
+            #[cfg(feature = "verbs")]
+            fn cable() {
+                $crate::cable::with_cable(|| super::$test(warmwire_ring::Backend::Verbs));
+            }
+
             #[cfg(feature = "verbs")]
             warmwire_harness::on_each_connectx!(@ || super::$test(warmwire_ring::Backend::Verbs));
 
@@ -35,6 +41,8 @@ macro_rules! on_each_backend {
     )+};
 }
 
+#[cfg(feature = "verbs")]
+mod cable;
 mod conformance;
 mod datagram;
 mod kernel_peer;

@@ -165,7 +165,10 @@ impl Link {
         self.near.sh("ethtool -K eth0 tx off");
         // The far kernel would answer with resets.
         self.far.sh("ip address flush dev eth0");
-        Wire::new(&self.far)
+        let wire = Wire::new(&self.far);
+        #[cfg(feature = "verbs")]
+        let wire = wire.with_device(crate::cable::FarEnd::open(&self.far, self.mtu));
+        wire
     }
 }
 

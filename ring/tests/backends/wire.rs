@@ -1,14 +1,21 @@
-//! The far end of the link: a plain packet socket that shares no code with the backends.
+//! The far end of the link: a plain packet socket that shares no code with the backends. On a
+//! cable it has a software device too.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 use warmwire_harness::{Host, PATIENCE};
 
+#[cfg(feature = "verbs")]
+use crate::cable::FarEnd;
 use crate::rig::{FAR_MAC, NEAR_MAC};
 use crate::segment::Segment;
 
-pub struct Wire(OwnedFd);
+pub struct Wire {
+    socket: OwnedFd,
+    #[cfg(feature = "verbs")]
+    device: Option<std::sync::Mutex<FarEnd>>,
+}
 
 impl Wire {
     pub fn new(host: &Host) -> Self {
@@ -30,8 +37,18 @@ impl Wire {
             let status =
                 unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len) };
             assert_eq!(status, 0);
-            Self(socket)
+            Self {
+                socket,
+                #[cfg(feature = "verbs")]
+                device: None,
+            }
         })
+    }
+
+    #[cfg(feature = "verbs")]
+    pub fn with_device(self, device: Option<FarEnd>) -> Self {
+        let device = device.map(Into::into);
+        Self { device, ..self }
     }
 
     pub fn send(&self, segment: &Segment) {
@@ -39,8 +56,12 @@ impl Wire {
     }
 
     pub fn send_frame(&self, frame: &[u8]) {
+        #[cfg(feature = "verbs")]
+        if let Some(device) = &self.device {
+            return device.lock().unwrap().send(frame);
+        }
         // A receiver that overflows refuses the frame, which is loss like any other.
-        match net::send(&self.0, frame, SendFlags::empty()) {
+        match net::send(&self.socket, frame, SendFlags::empty()) {
             Ok(_) | Err(rustix::io::Errno::NOBUFS) => {}
             Err(error) => panic!("sending from the far end: {error}"),
         }
@@ -53,15 +74,31 @@ impl Wire {
 
     /// The next frame from the near end that `parse` takes.
     pub fn receive_as<T>(&self, parse: impl Fn(&[u8]) -> Option<T>) -> T {
-        let mut buffer = vec![0; 1 << 16];
+        self.receive_from(NEAR_MAC, parse)
+    }
+
+    pub fn receive_from<T>(&self, mac: [u8; 6], parse: impl Fn(&[u8]) -> Option<T>) -> T {
         loop {
-            let (len, _) =
-                net::recv(&self.0, &mut buffer[..], RecvFlags::empty()).expect("a frame");
-            if buffer[6..12] == NEAR_MAC
-                && let Some(parsed) = parse(&buffer[..len])
+            let frame = self.next_frame();
+            if frame[6..12] == mac
+                && let Some(parsed) = parse(&frame)
             {
                 return parsed;
             }
         }
+    }
+
+    fn next_frame(&self) -> Vec<u8> {
+        #[cfg(feature = "verbs")]
+        if let Some(device) = &self.device
+            && let socket = std::os::fd::AsFd::as_fd(&self.socket)
+            && let Some(frame) = device.lock().unwrap().receive_before(socket)
+        {
+            return frame;
+        }
+        let mut frame = Vec::with_capacity(1 << 16);
+        let room = rustix::buffer::spare_capacity(&mut frame);
+        net::recv(&self.socket, room, RecvFlags::empty()).expect("a frame");
+        frame
     }
 }

@@ -18,6 +18,7 @@ pub const SERVER: &str = "198.51.100.2";
 /// Where feeds go.
 pub const GROUP: Ipv4Addr = Ipv4Addr::new(233, 252, 0, 1);
 
+#[derive(Clone)]
 pub struct Plan {
     pub quick: bool,
     pub rounds: u32,

@@ -8,6 +8,7 @@
 
 #[allow(missing_docs, reason = "verbs.h documents them")]
 mod abi;
+mod cable;
 mod context;
 mod controls;
 mod exports;

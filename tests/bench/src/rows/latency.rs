@@ -14,10 +14,6 @@ use crate::plan::{
 pub fn connect(plan: &Plan) -> Vec<Figure> {
     let report = warmwire_bench(plan, "connect");
     let rows = report["connect"].as_array().expect("a list");
-    let rounds = |row: &Value, pointer: &str| -> Rounds {
-        let rounds = row.pointer(&format!("{pointer}/rounds")).expect(pointer);
-        serde_json::from_value(rounds.clone()).expect("numbers")
-    };
     let (kernel, mut figures) = (&rows[0], Vec::new());
     for row in &rows[1..] {
         let name = row["name"]
@@ -45,8 +41,14 @@ pub fn connect(plan: &Plan) -> Vec<Figure> {
     figures
 }
 
+/// One quantity of a contender in the command's report.
+pub(super) fn rounds(row: &Value, pointer: &str) -> Rounds {
+    let rounds = row.pointer(&format!("{pointer}/rounds")).expect(pointer);
+    serde_json::from_value(rounds.clone()).expect("numbers")
+}
+
 /// Runs one workload of the command, which also draws it.
-fn warmwire_bench(plan: &Plan, workload: &str) -> Value {
+pub(super) fn warmwire_bench(plan: &Plan, workload: &str) -> Value {
     let backends: Vec<_> = plan.backends().iter().map(Backend::to_string).collect();
     let mut command = Command::new(library("warmwire"));
     command
@@ -119,7 +121,7 @@ pub fn round_trip(plan: &Plan) -> Vec<Figure> {
     figures
 }
 
-fn sockperf(plan: &Plan, backend: Backend, options: &[&str]) -> [f64; 2] {
+pub(super) fn sockperf(plan: &Plan, backend: Backend, options: &[&str]) -> [f64; 2] {
     let net = pair(backend);
     let sockperf = |host, core, mode| {
         let mut command = plan.command(host, backend, core, "sockperf");

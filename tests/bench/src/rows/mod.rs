@@ -1,6 +1,7 @@
 //! The workloads. Each function measures one row and returns its figures.
 
 mod bulk;
+mod cable;
 mod endurance;
 mod firewall;
 mod instructions;
@@ -48,6 +49,8 @@ pub static ROWS: &[Row] = &[
     row("fixed-port", "Connects from a port of the program's own, and what its bind costs", ports::fixed_port),
     row("kernel-connect", "Connects that the kernel must make, with and without the library", ports::kernel_connect),
     row("round-trip", "sockperf, beside the blocking and the spinning kernel and the bare ring", latency::round_trip),
+    row("cable-round-trip", "Modelled, with frames in memory: sockperf, beside the bare ring and the spinning kernel", cable::round_trip),
+    row("cable-connect", "Modelled, with frames in memory: first and later connects", cable::connect),
     row("silence", "A round trip after half a second of silence", latency::silence),
     row("udp-round-trip", "sockperf over UDP, beside the spinning kernel and the bare ring", udp::unicast_round_trip),
     row("multicast-round-trip", "The same through a multicast group", udp::multicast_round_trip),

@@ -3,6 +3,7 @@
 
 mod bad_input;
 mod bad_network;
+mod cable;
 mod confinement;
 mod connectx;
 mod descriptors;

@@ -44,6 +44,7 @@ counters! {
     InlineSends "inline_sends",
     SignaledSends "signaled_sends",
     TsoSends "tso_sends",
+    CableSends "cable_sends",
     Receives "receives",
     RxOutOfBuffer "rx_out_of_buffer",
     RxOversize "rx_oversize",

@@ -14,7 +14,7 @@ use crate::kernel::complain;
 const PREFIX: &str = "SOFTVERBS_";
 
 /// Each variable, with what it accepts.
-const VARIABLES: [(&str, &str); 11] = [
+const VARIABLES: [(&str, &str); 12] = [
     (
         "CHARGES",
         "none, connectx5, or microseconds as in ring=9000,first_rule=17000,rule=200",
@@ -35,6 +35,7 @@ const VARIABLES: [(&str, &str); 11] = [
         "a list of KIND:N or KIND:N+, where KIND is qp_error, cq_error or device_fatal",
     ),
     ("LOG", "a path"),
+    ("CABLE", "a path"),
 ];
 
 /// How long the slow control-path calls take.
@@ -89,6 +90,7 @@ pub struct Settings {
     pub max_rules: usize,
     pub memlock: Option<u64>,
     pub oversize: Oversize,
+    pub cable: Option<PathBuf>,
     failed_calls: Vec<FailedCall>,
     faults: Vec<Fault>,
     log: Option<PathBuf>,
@@ -161,6 +163,7 @@ impl Settings {
             max_rules: 65536,
             memlock: None,
             oversize: Oversize::Drop,
+            cable: None,
             failed_calls: Vec::new(),
             faults: Vec::new(),
             log: None,
@@ -210,6 +213,7 @@ impl Settings {
             }
             ("FAULT", text) => self.faults = list(text).map(Fault::parse).collect::<Option<_>>()?,
             ("LOG", _) => self.log = Some(exact.into()),
+            ("CABLE", _) => self.cable = Some(std::path::absolute(exact).ok()?),
             _ => return None,
         }
         Some(())

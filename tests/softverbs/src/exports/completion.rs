@@ -37,7 +37,7 @@ unsafe extern "C" fn ibv_create_comp_channel(public: *mut abi::Context) -> *mut 
         // SAFETY: the struct is freed only after the channel that holds its field.
         let (channel, ()) = construct(shell, |channel| unsafe {
             let epoll = Arc::new(epoll.publish(&raw mut (*channel).public.fd));
-            (*channel).handle = context.nic().completions.create_channel(epoll)?;
+            (*channel).handle = context.nic().create_channel(epoll)?;
             Ok(())
         })?;
         Ok(channel)

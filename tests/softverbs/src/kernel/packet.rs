@@ -45,7 +45,7 @@ impl Offload {
         unsafe { std::mem::transmute(self) }
     }
 
-    fn from_bytes(bytes: [u8; Offload::LEN]) -> Offload {
+    pub fn from_bytes(bytes: [u8; Offload::LEN]) -> Offload {
         // SAFETY: any bytes are valid.
         unsafe { std::mem::transmute(bytes) }
     }

@@ -1,17 +1,20 @@
 //! Completion queues and their channels.
 //!
 //! A channel's descriptor is an epoll set. It holds a signal that is raised while events wait, and
-//! the packet sockets of armed queues, whose frames become completions when the sleeper wakes.
+//! the packet sockets of armed queues, whose frames become completions when the sleeper wakes. It
+//! also holds the cable's doorbell, if there is one.
 
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::{Errno, Result};
 use slab::Slab;
 
 use super::{Event, Nic};
 use crate::abi::{self, Wc};
+use crate::cable::Cable;
 use crate::kernel::{Published, Signal};
 
 pub const MAX_CQE: u32 = (1 << 22) - 1;
@@ -59,6 +62,12 @@ pub struct Channel {
     fired: VecDeque<usize>,
 }
 
+impl Channel {
+    pub(super) fn listen_to(&self, cable: &Cable) -> Result<()> {
+        epoll::add(&self.epoll, cable, EventData::new_u64(0), EventFlags::IN)
+    }
+}
+
 #[derive(Default)]
 pub struct Completions {
     pub queues: Slab<CompletionQueue>,
@@ -68,15 +77,6 @@ pub struct Completions {
 }
 
 impl Completions {
-    pub fn create_channel(&mut self, epoll: Arc<Published>) -> Result<usize> {
-        let signal = Signal::within(&epoll)?;
-        Ok(self.channels.insert(Channel {
-            epoll,
-            signal,
-            fired: VecDeque::new(),
-        }))
-    }
-
     pub fn destroy_channel(&mut self, channel: usize) -> Result<()> {
         if self
             .queues
@@ -152,6 +152,18 @@ impl Completions {
 }
 
 impl Nic {
+    pub fn create_channel(&mut self, epoll: Arc<Published>) -> Result<usize> {
+        let channel = Channel {
+            signal: Signal::within(&epoll)?,
+            epoll,
+            fired: VecDeque::new(),
+        };
+        if let Some(cable) = &self.cable {
+            channel.listen_to(cable)?;
+        }
+        Ok(self.completions.channels.insert(channel))
+    }
+
     pub fn poll(&mut self, cq: usize, out: &mut [MaybeUninit<Wc>]) -> usize {
         self.catch_up(|qp| qp.request.recv_cq == cq);
         self.settle();
@@ -183,6 +195,9 @@ impl Nic {
     }
 
     pub fn fetch_cq_event(&mut self, channel: usize) -> Result<Option<*mut abi::Cq>> {
+        if let Some(cable) = &self.cable {
+            cable.acknowledge();
+        }
         self.catch_up(|qp| qp.watched);
         let fired = self.completions.channels[channel].fired.pop_front();
         self.completions.signals_stale = true;
@@ -207,7 +222,18 @@ impl Nic {
                 qp.watch(epoll, cq.is_armed())?;
             }
         }
+        self.watch_cable();
         Ok(())
+    }
+
+    /// Has senders ring the doorbell while any pair is watched.
+    pub(super) fn watch_cable(&mut self) {
+        if let Some(cable) = &self.cable {
+            cable.arm(self.qps.iter().any(|(_, qp)| qp.watched));
+            // A frame that came just before has rung no doorbell.
+            self.catch_up(|_| false);
+            self.settle();
+        }
     }
 
     /// Returns `None` while the queue must wait for its events to be acknowledged.

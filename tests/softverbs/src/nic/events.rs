@@ -75,6 +75,9 @@ impl Nic {
                         Event::PortError
                     });
                 }
+                if let Some(cable) = &mut self.cable {
+                    cable.set_mac(link.mac);
+                }
                 self.link = link;
             }
         }
@@ -99,6 +102,9 @@ impl Nic {
     pub(super) fn fail_device(&mut self) {
         if !std::mem::replace(&mut self.dead, true) {
             self.events.raise(Event::DeviceFatal);
+            if let Some(cable) = &mut self.cable {
+                cable.remove_all_rules();
+            }
             for (_, qp) in &mut self.qps {
                 qp.enter_error(&mut self.completions);
             }

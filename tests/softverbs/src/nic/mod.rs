@@ -12,8 +12,10 @@ pub use events::Event;
 pub use queue_pair::{MAX_SGE, MAX_WR, QpRequest, QueuePair};
 pub use send::{MAX_TSO, SendRequest, Tso};
 
+use rustix::io::Result;
 use slab::Slab;
 
+use crate::cable::Cable;
 use crate::controls::Settings;
 use crate::kernel::Signal;
 use crate::kernel::link::Link;
@@ -28,6 +30,8 @@ pub struct Nic {
     pub qps: Slab<QueuePair>,
     pub events: events::Events,
     table: Table,
+    /// Plugged in with the first queue pair.
+    cable: Option<Cable>,
     pub dead: bool,
     /// Threads that wait for an acknowledgement. Without any, it needs no system call.
     pub waiting_destroyers: usize,
@@ -43,18 +47,36 @@ impl Nic {
             qps: Slab::new(),
             events: events::Events::new(async_signal),
             table: Table::default(),
+            cable: None,
             dead: false,
             waiting_destroyers: 0,
         }
+    }
+
+    fn plug_in_cable(&mut self) -> Result<()> {
+        if let (None, Some(path)) = (&self.cable, &self.settings.cable) {
+            let cable = Cable::plug(path, self.link.mac)?;
+            for (_, channel) in &self.completions.channels {
+                channel.listen_to(&cable)?;
+            }
+            self.cable = Some(cable);
+        }
+        Ok(())
     }
 
     pub fn add_rule(&mut self, rule: &Rule, qp: usize) {
         self.deliver_all_arrivals();
         self.table.insert(rule, qp);
         self.qps[qp].rules += 1;
+        if let Some(cable) = &mut self.cable {
+            cable.add_rule(rule);
+        }
     }
 
     pub fn remove_rule(&mut self, rule: &Rule, qp: usize) {
+        if let Some(cable) = &mut self.cable {
+            cable.remove_rule(rule);
+        }
         self.deliver_all_arrivals();
         self.table.remove(rule, qp);
         self.qps[qp].rules -= 1;

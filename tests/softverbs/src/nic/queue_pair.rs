@@ -140,6 +140,7 @@ impl Nic {
         request: QpRequest,
         ring: PacketRing,
     ) -> Result<usize> {
+        self.plug_in_cable()?;
         let mut watched = false;
         let cq = &self.completions.queues[request.recv_cq];
         if let Some(channel) = cq.channel {
@@ -157,7 +158,7 @@ impl Nic {
             )?;
         }
         let depth = request.cap.max_recv_wr as usize;
-        Ok(self.qps.insert(QueuePair {
+        let handle = self.qps.insert(QueuePair {
             public,
             number: NEXT_NUMBER.fetch_add(1, Relaxed),
             request,
@@ -174,7 +175,9 @@ impl Nic {
             sends_freed: 0,
             gathered: Vec::new(),
             outbox: Outbox::default(),
-        }))
+        });
+        self.watch_cable();
+        Ok(handle)
     }
 
     pub fn modify_qp(&mut self, handle: usize, state: u32, port: Option<u8>) -> Result<()> {

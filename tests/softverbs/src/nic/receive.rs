@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 
 use rustix::io::{Errno, Result};
 
-use super::completion::{Completion, Frees};
+use super::completion::{Completion, Completions, Frees};
 use super::memory::Memory;
 use super::queue_pair::{PostedReceive, failed};
-use super::{Event, Nic, QueuePair};
+use super::{Nic, QpRequest, QueuePair};
 use crate::abi::{self, Sge, Wc};
-use crate::controls::{Counter, Oversize};
-use crate::steering::Key;
+use crate::controls::{Counter, Oversize, Settings};
+use crate::kernel::{Arrival, Offload, PacketRing};
+use crate::steering::{Key, Table};
 use crate::wire::{WireFrame, as_on_the_wire};
 
 impl Nic {
@@ -57,73 +58,128 @@ impl Nic {
         self.settle();
     }
 
-    /// Does what a NIC would have done with the frames in the rings of the chosen pairs.
+    /// Does what a NIC would have done with the frames in the rings of the chosen pairs, and with
+    /// all that are on the cable.
     pub(super) fn catch_up(&mut self, chosen: impl Fn(&QueuePair) -> bool) {
-        let Nic {
-            qps,
-            table,
-            memory,
-            completions,
-            events,
-            settings,
-            ..
-        } = self;
-        for (handle, qp) in qps.iter_mut().filter(|(_, qp)| chosen(qp)) {
-            let mut broke = false;
-            qp.ring.drain(|arrival| {
-                let steered = Key::of_frame(arrival.frame, arrival.tag)
-                    .is_some_and(|key| table.steers(&key, handle).is_some());
-                if !steered || !matches!(qp.state, abi::QPS_RTR | abi::QPS_RTS) {
-                    return;
-                }
-                if arrival.truncated {
-                    return Counter::RxOutOfBuffer.bump();
-                }
-                as_on_the_wire(arrival, |frame| {
-                    let Some(&PostedReceive { wr_id, sge_count }) =
-                        qp.receives.front().filter(|_| !broke)
-                    else {
-                        return Counter::RxOutOfBuffer.bump();
-                    };
-                    let wc =
-                        match scatter(&frame, &qp.receive_sges, sge_count, memory, qp.request.pd) {
-                            Ok(()) => {
-                                Counter::Receives.bump();
-                                let checked = frame.checksum_ok && settings.checksum;
-                                Wc {
-                                    wr_id,
-                                    opcode: abi::WC_RECV,
-                                    byte_len: frame.len as u32,
-                                    qp_num: qp.number,
-                                    wc_flags: if checked { abi::WC_IP_CSUM_OK } else { 0 },
-                                    ..Wc::default()
-                                }
-                            }
-                            Err(abi::WC_LOC_LEN_ERR) if settings.oversize == Oversize::Drop => {
-                                return Counter::RxOversize.bump();
-                            }
-                            Err(status) => {
-                                broke = true;
-                                failed(wr_id, qp.number, status)
-                            }
-                        };
-                    qp.receives.pop_front();
-                    qp.receive_sges.drain(..sge_count);
-                    completions.push(
-                        qp.request.recv_cq,
-                        Completion {
-                            wc,
-                            qp: handle,
-                            frees: Frees::Receive,
-                        },
-                    );
-                });
-            });
-            if broke {
-                events.raise(Event::QpFatal(qp.public));
-                qp.enter_error(completions);
-            }
+        let mut delivery = Delivery {
+            settings: self.settings,
+            table: &self.table,
+            memory: &self.memory,
+            completions: &mut self.completions,
+            broken: Vec::new(),
+        };
+        for (_, qp) in self.qps.iter_mut().filter(|(_, qp)| chosen(qp)) {
+            let (ring, mut queue) = qp.receiving_parts();
+            ring.drain(|arrival| _ = delivery.offer(&mut queue, arrival));
         }
+        if let Some(cable) = &mut self.cable {
+            cable.drain(|mut offload, frame| {
+                for (_, qp) in &mut self.qps {
+                    let arrival = Arrival {
+                        frame,
+                        tag: None,
+                        offload,
+                        truncated: false,
+                    };
+                    if delivery.offer(&mut qp.receiving_parts().1, arrival) {
+                        // That has finished it in place.
+                        offload.flags &= !Offload::NEEDS_CHECKSUM;
+                    }
+                }
+            });
+        }
+        for handle in delivery.broken {
+            self.fail_qp(handle);
+        }
+    }
+}
+
+/// What receiving needs of a pair, other than its ring.
+struct ReceiveQueue<'a> {
+    handle: usize,
+    number: u32,
+    is_ready: bool,
+    request: &'a QpRequest,
+    receives: &'a mut VecDeque<PostedReceive>,
+    sges: &'a mut VecDeque<Sge>,
+}
+
+impl QueuePair {
+    fn receiving_parts(&mut self) -> (&mut PacketRing, ReceiveQueue<'_>) {
+        let queue = ReceiveQueue {
+            handle: self.handle,
+            number: self.number,
+            is_ready: matches!(self.state, abi::QPS_RTR | abi::QPS_RTS),
+            request: &self.request,
+            receives: &mut self.receives,
+            sges: &mut self.receive_sges,
+        };
+        (&mut self.ring, queue)
+    }
+}
+
+/// What receiving needs of the device.
+struct Delivery<'a> {
+    settings: &'a Settings,
+    table: &'a Table,
+    memory: &'a Memory,
+    completions: &'a mut Completions,
+    /// The pairs that have completed a receive with an error.
+    broken: Vec<usize>,
+}
+
+impl Delivery<'_> {
+    /// Says whether the frame was steered to the queue.
+    fn offer(&mut self, queue: &mut ReceiveQueue<'_>, arrival: Arrival<'_>) -> bool {
+        let is_steered = queue.is_ready
+            && Key::of_frame(arrival.frame, arrival.tag)
+                .is_some_and(|key| self.table.steers(&key, queue.handle).is_some());
+        match is_steered {
+            true if arrival.truncated => Counter::RxOutOfBuffer.bump(),
+            true => as_on_the_wire(arrival, |frame| self.complete(queue, &frame)),
+            false => {}
+        }
+        is_steered
+    }
+
+    fn complete(&mut self, queue: &mut ReceiveQueue<'_>, frame: &WireFrame<'_>) {
+        let is_broken = self.broken.contains(&queue.handle);
+        let Some(&PostedReceive { wr_id, sge_count }) =
+            queue.receives.front().filter(|_| !is_broken)
+        else {
+            return Counter::RxOutOfBuffer.bump();
+        };
+        let wc = match scatter(frame, queue.sges, sge_count, self.memory, queue.request.pd) {
+            Ok(()) => {
+                Counter::Receives.bump();
+                let checked = frame.checksum_ok && self.settings.checksum;
+                Wc {
+                    wr_id,
+                    opcode: abi::WC_RECV,
+                    byte_len: frame.len as u32,
+                    qp_num: queue.number,
+                    wc_flags: if checked { abi::WC_IP_CSUM_OK } else { 0 },
+                    ..Wc::default()
+                }
+            }
+            Err(abi::WC_LOC_LEN_ERR) if self.settings.oversize == Oversize::Drop => {
+                return Counter::RxOversize.bump();
+            }
+            Err(status) => {
+                self.broken.push(queue.handle);
+                failed(wr_id, queue.number, status)
+            }
+        };
+        queue.receives.pop_front();
+        queue.sges.drain(..sge_count);
+        self.completions.push(
+            queue.request.recv_cq,
+            Completion {
+                wc,
+                qp: queue.handle,
+                frees: Frees::Receive,
+            },
+        );
     }
 }
 

@@ -51,6 +51,13 @@ impl Nic {
             Ok(())
         });
         let qp = &mut self.qps[handle];
+        if let Some(cable) = &mut self.cable {
+            qp.outbox.divert(|message| {
+                let is_sent = cable.send(message, &self.link);
+                Counter::CableSends.add(is_sent.into());
+                is_sent
+            });
+        }
         let lost = qp.outbox.flush(&qp.ring.socket);
         if lost > 0 {
             Counter::TxDropped.add(lost);

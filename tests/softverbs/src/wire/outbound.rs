@@ -72,6 +72,22 @@ impl Outbox {
         }
     }
 
+    /// Removes the messages, each an [`Offload`] and a frame, that `take` has sent another way.
+    pub fn divert(&mut self, mut take: impl FnMut(&[u8]) -> bool) {
+        let (mut start, mut kept) = (0, 0);
+        self.lengths.retain(|&len| {
+            let message = start..start + len;
+            start += len;
+            let stays = !take(&self.bytes[message.clone()]);
+            if stays {
+                self.bytes.copy_within(message, kept);
+                kept += len;
+            }
+            stays
+        });
+        self.bytes.truncate(kept);
+    }
+
     /// Sends everything, and returns how many frames were lost.
     pub fn flush(&mut self, socket: &PacketSocket) -> u64 {
         let refused = socket.send(&self.bytes, &self.lengths, &mut self.scratch);

@@ -7,6 +7,7 @@ mod listener;
 mod ports;
 mod process;
 mod serving;
+mod spinning;
 
 use std::fs::OpenOptions;
 use std::io::{self, Write};
@@ -71,6 +72,8 @@ impl Peer {
             "keep-one-in" => ports::keep_one_in(number()?, &mut self.streams),
             "talk-on-all" => ports::talk_on_all(&self.streams, number()?)?,
             "talk" => traffic::talk(self.stream()?, number()?)?,
+            "talk-spinning" => spinning::talk(self.stream()?, number()?)?,
+            "echo-spinning" => spinning::echo(self.stream()?)?,
             "stream" => traffic::stream_through(self.stream()?, number()?)?,
             "echo" => traffic::echo(self.stream()?)?,
             "send" => self.stream()?.write_all(&traffic::pattern(number()?))?,
