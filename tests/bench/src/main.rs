@@ -6,6 +6,7 @@ mod callgrind;
 mod figure;
 mod plan;
 mod probe;
+mod profile;
 mod rows;
 mod usage;
 
@@ -49,9 +50,12 @@ struct Invocation {
     /// Also write the figures of every round as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// Leave connect.svg, round-trip.svg and the callgrind profiles here
+    /// Leave connect.svg, round-trip.svg and the profiles here
     #[arg(long, value_name = "DIRECTORY")]
     keep: Option<PathBuf>,
+    /// Run under `perf record`, and say whose code took each program's time. Name one row
+    #[arg(long)]
+    profile: bool,
     /// Make this run's instruction counts the baseline
     #[arg(long)]
     record: bool,
@@ -100,6 +104,9 @@ fn main() -> std::io::Result<ExitCode> {
         keep: keep.canonicalize()?,
         record: invocation.record,
     };
+    if invocation.profile {
+        return profile::run_again(&plan.keep.join("perf.data"));
+    }
     usage::allow_many_descriptors();
     let (start, machine) = (Instant::now(), usage::machine());
     println!(

@@ -25,6 +25,12 @@ pub fn resident_kib(pid: u32) -> f64 {
     number_after(&status, "VmRSS:")
 }
 
+/// Resident memory, in which a page that several processes map counts in proportion.
+pub fn proportional_kib(pid: u32) -> f64 {
+    let sums = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).expect("the process lives");
+    number_after(&sums, "\nPss:")
+}
+
 pub fn descriptors(pid: u32) -> f64 {
     fs::read_dir(format!("/proc/{pid}/fd"))
         .expect("the process lives")

@@ -11,12 +11,26 @@ use crate::figure::Target::{AtLeast, Between};
 use crate::plan::{Core, PORT, Plan, assert_carried, pair, routed};
 
 pub fn one_stream(plan: &Plan) -> Vec<Figure> {
+    clean_link(plan, 1, "iperf3, one stream")
+}
+
+pub fn four_streams(plan: &Plan) -> Vec<Figure> {
+    clean_link(plan, 4, "iperf3, four streams")
+}
+
+fn clean_link(plan: &Plan, streams: u64, name: &str) -> Vec<Figure> {
     let [[kernel], [ours]] = plan.alternate(plan.duel(), |backend| {
         let net = pair(backend);
-        alone(plan, backend, &net.client, &net.server, SERVER_V4)
+        transfer(
+            plan,
+            backend,
+            [&net.client, &net.server],
+            SERVER_V4,
+            streams,
+        )
     });
     vec![
-        Figure::new(plan.name("iperf3, one stream"), "Gbit/s", &ours)
+        Figure::new(plan.name(name), "Gbit/s", &ours)
             .beside("kernel", &kernel)
             .target(AtLeast(1.0)),
     ]
@@ -86,17 +100,21 @@ pub(super) fn alone(
     far: &Host,
     address: Ipv4Addr,
 ) -> [f64; 1] {
+    transfer(plan, backend, [near, far], address, 1)
+}
+
+fn transfer(
+    plan: &Plan,
+    backend: Backend,
+    [near, far]: [&Host; 2],
+    address: Ipv4Addr,
+    streams: u64,
+) -> [f64; 1] {
     let _server = serve(plan, backend, far, PORT);
-    let rate = rate(Process::spawn(&mut client(
-        plan,
-        backend,
-        near,
-        address,
-        PORT,
-        plan.seconds(),
-    )));
+    let mut client = client(plan, backend, near, address, PORT, plan.seconds());
+    let rate = rate(Process::spawn(client.args(["-P", &streams.to_string()])));
     // The sender's kernel may inherit a buffer's worth at exit, so only the receiver's is a proof.
-    assert_carried(backend, far, 2);
+    assert_carried(backend, far, 1 + streams);
     assert_eq!(
         near.tcp_counters().active_opens == 0,
         backend != Backend::Kernel,

@@ -4,8 +4,9 @@ use warmwire_harness::{Backend, Host, Process, SERVER_V4};
 
 use super::bulk;
 use crate::figure::Figure;
-use crate::figure::Target::AtLeast;
+use crate::figure::Target::{AtLeast, AtMostMore};
 use crate::plan::{Core, PORT, Plan, pair};
+use crate::usage::proportional_kib;
 
 #[derive(Clone, Copy)]
 enum Company {
@@ -23,7 +24,7 @@ pub fn bulk_rate(plan: &Plan) -> Vec<Figure> {
         for host in [&net.client, &net.server] {
             host.sh("ip link set eth0 gso_max_segs 1; ethtool -K eth0 tso off gso off gro off");
         }
-        let _idle = gather(plan, &net.server, company);
+        let _idle = gather(plan, plan.backend(), &net.server, company);
         bulk::alone(plan, Backend::Kernel, &net.client, &net.server, SERVER_V4)
     });
     let figure = |company: &str, rate: &[f64], least| {
@@ -39,22 +40,37 @@ pub fn bulk_rate(plan: &Plan) -> Vec<Figure> {
     ]
 }
 
+pub fn memory(plan: &Plan) -> Vec<Figure> {
+    const SERVERS: u16 = 16;
+    let [[without], [with]] = plan.alternate(plan.duel(), |backend| {
+        let net = pair(backend);
+        let _idle = gather(plan, backend, &net.server, Company::Unrelated(SERVERS));
+        let all = net.server.processes().into_iter().map(proportional_kib);
+        [all.sum::<f64>() / 1024.0 / f64::from(SERVERS)]
+    });
+    vec![
+        Figure::new(plan.name("an idle server with its keeper"), "MiB", &with)
+            .beside("without", &without)
+            .target(AtMostMore(4.0)),
+    ]
+}
+
 /// Returns once each process waits for clients on a ring.
-fn gather(plan: &Plan, host: &Host, company: Company) -> Vec<Process> {
+fn gather(plan: &Plan, backend: Backend, host: &Host, company: Company) -> Vec<Process> {
     let (servers, workers) = match company {
         Company::Unrelated(servers) => (servers, 0),
         Company::Workers(workers) => (1, workers),
     };
     let start = |n| {
         let words = format!("idle-server {} {workers}", PORT + 1000 + n);
-        let mut server = Process::spawn(&mut plan.probe(host, plan.backend(), Core::Both, &words));
+        let mut server = Process::spawn(&mut plan.probe(host, backend, Core::Both, &words));
         server.wait_until("all are ready", |it| {
             it.stdout().lines().count() == usize::from(workers.max(1))
         });
         server
     };
     let all: Vec<_> = (0..servers).map(start).collect();
-    if plan.backend() == Backend::Packet {
+    if backend == Backend::Packet {
         let rings = host.sh("ss -H0n").lines().count();
         assert_eq!(rings, usize::from(servers + workers), "not all have a ring");
     }
