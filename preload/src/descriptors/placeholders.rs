@@ -9,12 +9,12 @@ use std::sync::atomic::Ordering::*;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use rustix::process::{Resource, Uid, geteuid, getrlimit};
+use rustix::process::{Resource, Uid, getrlimit};
 
 use super::File;
 use crate::sys::kernel::{self, Descriptor};
 use crate::sys::sync::{Arc, AtomicU64, Mutex};
-use crate::sys::thread;
+use crate::sys::{thread, user};
 
 /// Made ahead, for IPv4 and for IPv6.
 const AHEAD: [usize; 2] = [8, 4];
@@ -71,7 +71,8 @@ impl Placeholders {
 
     fn lend(&self, v6: bool, flags: SocketFlags) -> Result<(OwnedFd, Reuse)> {
         let spare = self.spares.lock().free[usize::from(v6)].pop();
-        let Some((spare, was_nonblocking)) = spare.filter(|(it, _)| it.owner == geteuid()) else {
+        let Some((spare, was_nonblocking)) = spare.filter(|(it, _)| it.owner == user::effective())
+        else {
             return Ok((tcp_socket(v6, flags)?, Reuse::Possible));
         };
         if was_nonblocking != flags.contains(SocketFlags::NONBLOCK) {
@@ -121,7 +122,7 @@ impl Placeholders {
             while spares.free[family].len() < AHEAD[family]
                 && spares.has_room()
                 && let Ok(socket) = tcp_socket(v6, SocketFlags::CLOEXEC)
-                && let Ok(spare) = spares.keep(socket, geteuid())
+                && let Ok(spare) = spares.keep(socket, user::effective())
             {
                 spares.free[family].push((spare, false));
             }

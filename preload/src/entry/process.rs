@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_long, c_ulong, c_void};
 
-use libc::{CLONE_FILES, CLONE_NEWNET, CLONE_NEWPID, CLONE_NEWTIME};
+use libc::{CLONE_FILES, CLONE_NEWNET, CLONE_NEWPID, CLONE_NEWTIME, CLONE_NEWUSER, uid_t};
 
 use super::memory;
 use crate::descriptors::Reason;
@@ -10,7 +10,7 @@ use crate::engine::confinement::{self, PrivilegeChange};
 use crate::engine::{self, Process, retire, same_host};
 use crate::sys::arch::syscall;
 use crate::sys::call::aside;
-use crate::sys::kernel;
+use crate::sys::{kernel, user};
 
 /// After these, the old rings are out of reach, or no service thread can be started.
 const OUT_OF_REACH: c_int = CLONE_NEWNET | CLONE_NEWPID | CLONE_NEWTIME | CLONE_FILES;
@@ -19,7 +19,6 @@ preludes! {
     _exit, _Exit, quick_exit => |_| before_exit();
     daemon => |_| if_warm(|| retire::before_unseen_end(Reason::Fork));
     pthread_exit, thrd_exit => |_| before_thread_exit();
-    setuid, seteuid, setreuid, setresuid => |_| before_privilege_drop();
 }
 
 fn if_warm(action: impl FnOnce()) {
@@ -55,6 +54,14 @@ pub(super) fn before_privilege_drop() {
     if engine::is_active() && !engine::has_warmed() {
         aside(confinement::before_privilege_drop);
     }
+}
+
+/// Makes a libc call that changes the user of every thread.
+fn change_user(real: impl FnOnce() -> c_int) -> Option<c_int> {
+    before_privilege_drop();
+    let result = real();
+    user::note_change();
+    Some(result)
 }
 
 pub(super) fn before_leaving(reason: Reason) {
@@ -142,6 +149,9 @@ pub(super) fn enter<T>(kinds: c_int, real: impl FnOnce() -> T) -> T {
     if kinds & OUT_OF_REACH != 0 {
         before_leaving(Reason::Sandbox);
     }
+    if kinds & CLONE_NEWUSER != 0 {
+        user::stop_tracking();
+    }
     without_service_thread(real)
 }
 
@@ -161,6 +171,18 @@ hooks! {
     fn prctl(option: c_int, first: c_ulong, second: c_ulong, third: c_ulong, fourth: c_ulong) -> c_int where true => {
         let arguments = [option as c_ulong, first, second, third, fourth].map(|it| it as usize);
         Some(control(arguments, || prctl::real(option, first, second, third, fourth).into()))
+    }
+    fn setuid(id: uid_t) -> c_int where true => {
+        change_user(|| setuid::real(id))
+    }
+    fn seteuid(id: uid_t) -> c_int where true => {
+        change_user(|| seteuid::real(id))
+    }
+    fn setreuid(real: uid_t, effective: uid_t) -> c_int where true => {
+        change_user(|| setreuid::real(real, effective))
+    }
+    fn setresuid(real: uid_t, effective: uid_t, saved: uid_t) -> c_int where true => {
+        change_user(|| setresuid::real(real, effective, saved))
     }
     fn capset(header: *mut c_void, data: *const c_void) -> c_int where true => {
         before_privilege_drop();

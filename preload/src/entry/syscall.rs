@@ -122,6 +122,9 @@ unsafe fn dispatch(
             SYS_setns => process::enter(process::kinds_of(a as _, b as _), real),
             SYS_capset | SYS_setuid | SYS_setreuid | SYS_setresuid => {
                 process::before_privilege_drop();
+                if number != SYS_capset {
+                    sys::user::stop_tracking();
+                }
                 process::change_privileges(number, [a, b, c, d, e], real)
             }
             SYS_setgid

@@ -22,6 +22,7 @@ pub mod shared_words;
 pub mod signals;
 pub mod sync;
 pub mod thread;
+pub mod user;
 pub mod waker;
 
 use rustix::time::{ClockId, clock_gettime};
