@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::LazyLock;
 
+use super::deferred_options::DeferredOptions;
 use super::options::SocketOptions;
 use super::source_port::SourcePort;
 use crate::descriptors::{File, Holders, Reuse};
@@ -18,6 +19,9 @@ pub struct Attributes {
     pub has_pending_options: bool,
     /// Its last `connect` followed a `bind` to an address and to no port. The placeholder does not know.
     pub has_bound_address: bool,
+    pub deferred_options: DeferredOptions,
+    /// The placeholder may have `TCP_NODELAY`, which must be undone before it is used again.
+    pub has_set_no_delay: bool,
     pub watches: Watches,
     /// `None` until an option is set.
     pub options: Option<Arc<SocketOptions>>,
@@ -37,6 +41,8 @@ impl Attributes {
             v6,
             has_pending_options: false,
             has_bound_address: false,
+            deferred_options: DeferredOptions::default(),
+            has_set_no_delay: false,
             watches: Watches::default(),
             options: None,
             reuse,
@@ -56,12 +62,17 @@ impl Attributes {
         Arc::make_mut(self.options.get_or_insert_default())
     }
 
-    /// Gives the placeholder the inherited options. Most accepted sockets never need them there.
+    /// Gives the placeholder the inherited and deferred options. Most sockets never need them there.
     pub fn apply_pending_options(&mut self) {
-        if std::mem::take(&mut self.has_pending_options) {
+        let inherits = std::mem::take(&mut self.has_pending_options);
+        let deferred = std::mem::take(&mut self.deferred_options);
+        if inherits || !deferred.is_empty() {
             self.reuse = Reuse::Never;
             let _ = self.file.with_fd(|fd| {
-                self.options().replay(fd);
+                if inherits {
+                    self.options().replay(fd);
+                }
+                deferred.apply(self.options(), fd);
                 Ok(())
             });
         }
@@ -76,6 +87,7 @@ impl Attributes {
         let on = 1_i32.to_ne_bytes();
         options.stack.no_delay = true;
         options.pass_on(option, &on);
+        self.has_set_no_delay = true;
         let _ = (self.file).with_fd(|fd| kernel::set_option(fd, option.0, option.1, &on));
     }
 

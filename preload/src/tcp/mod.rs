@@ -6,6 +6,7 @@
 mod attributes;
 mod cache_warming;
 mod claims;
+mod deferred_options;
 mod events;
 mod info;
 mod lane;

@@ -337,6 +337,7 @@ pub fn finish(socket: &TcpSocket) -> Outcome<Option<Blocked>> {
     let source = SocketAddr::new(state.stack.flow(id).local.ip(), 0);
     state.stack.abort(port.now, id);
     let mut attributes = state.remove(port, key);
+    attributes.apply_pending_options();
     (attributes.source_port.iter_mut()).for_each(|port| port.note_unconnected());
     (attributes.watches).mirror(libc::EPOLL_CTL_ADD, &socket.file);
     socket.file.publish(Entry::Open);

@@ -251,8 +251,7 @@ impl Drop for TcpSocket {
         let attributes = state.close(port, key);
         self.file.publish(Entry::Open);
         drop(connected);
-        let has_no_delay = attributes.options().stack.no_delay;
-        let undo = |fd| match has_no_delay {
+        let undo = |fd| match attributes.has_set_no_delay {
             true => kernel::set_option(fd, libc::IPPROTO_TCP, libc::TCP_NODELAY, &[0; 4]),
             false => Ok(()),
         };

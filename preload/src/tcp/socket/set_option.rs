@@ -1,7 +1,8 @@
 //! `setsockopt`.
 //!
 //! The placeholder takes every option first, so errors, rounding and reading back are the kernel's
-//! own, and a hand-off finds the options in place. We then act on what it accepted.
+//! own, and a hand-off finds the options in place. We then act on what it accepted. The exception is
+//! a connection's [usual options](crate::tcp::deferred_options).
 
 use std::ffi::c_int;
 use std::os::fd::{AsRawFd, RawFd};
@@ -29,7 +30,11 @@ pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
         socket.leave(reason());
     }
     let mut stage = socket.stage()?;
-    prepare(&mut stage, option)?;
+    let is_deferred = matches!(stage, Stage::Connected(_))
+        && (stage.attributes().deferred_options).add(option, request.value);
+    if !is_deferred {
+        prepare(&mut stage, option)?;
+    }
     let is_connection = matches!(stage, Stage::Connected(_));
     let is_unconnected = matches!(stage, Stage::Unconnected(_));
     let host = socket.tcp.host();
@@ -38,6 +43,7 @@ pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
         let is_timestamping = Timestamps::is_timestamping(option.0, option.1);
         let value = match &mut stage {
             Stage::Connected(it) if is_timestamping => timestamping::apply(it, request, fd)?,
+            _ if is_deferred => request.value.into(),
             _ => (request.apply)(fd)?,
         };
         if is_connection && option == (IPPROTO_TCP, TCP_WINDOW_CLAMP) {
@@ -102,7 +108,10 @@ pub fn set(socket: &TcpSocket, request: &SetOption) -> Outcome<()> {
 fn prepare(stage: &mut Stage, option: (c_int, c_int)) -> Outcome<()> {
     match option {
         // The commonest option is cheaper to undo than a placeholder is to replace.
-        (IPPROTO_TCP, TCP_NODELAY) => stage.attributes().apply_pending_options(),
+        (IPPROTO_TCP, TCP_NODELAY) => {
+            stage.attributes().apply_pending_options();
+            stage.attributes().has_set_no_delay = true;
+        }
         _ => stage.attributes().alter_placeholder(),
     }
     let v6 = stage.attributes().v6;
