@@ -149,6 +149,11 @@ impl Wait {
             set,
             events,
             inner: SourceSet::default(),
+            skips_kernel: set.has_kernel_members()
+                && !set.has_one_shots()
+                && !set.has_inner_sets.load(Relaxed)
+                && set.kernel_checks.may_skip(sys::now),
+            will_wait: self.timeout != Some(Duration::ZERO) && !mask.is_given(),
         };
         Ok(multiplex(&process.sources, &mut any_event, self.timeout, mask)?.unwrap_or(0))
     }
@@ -200,6 +205,9 @@ struct AnyEvent<'a> {
     events: &'a mut [epoll_event],
     /// The sources of the sets inside it.
     inner: SourceSet,
+    /// The first check need not ask the kernel, if it finds other events or a wait follows it.
+    skips_kernel: bool,
+    will_wait: bool,
 }
 
 /// Adds the events of the kernel's set, merged with those of sockets that a source has reported too.
@@ -207,6 +215,10 @@ fn collect_from_kernel(set: &EpollSet, result: &mut Collected) -> Outcome<()> {
     let (reported, room) = result.events.split_at_mut(result.filled);
     if !room.is_empty() {
         let count = set.file.with_fd(|fd| kernel::epoll_take(fd, room))?;
+        match count {
+            0 => set.kernel_checks.note_empty(sys::now),
+            _ => set.kernel_checks.note_activity(),
+        }
         let is_new = |new: epoll_event| {
             let same = (result.listeners.iter()).find(|&&at| { reported[at].u64 } == { new.u64 });
             same.map(|&at| reported[at].events |= new.events).is_none()
@@ -282,7 +294,11 @@ impl Condition for AnyEvent<'_> {
         if self.set.has_one_shots() {
             return self.check_one_shots(thorough);
         }
-        let filled = self.collect(thorough)?.filled;
+        let skips = std::mem::take(&mut self.skips_kernel);
+        let mut filled = self.collect(thorough && !skips)?.filled;
+        if skips && filled == 0 && !self.will_wait {
+            filled = self.collect(thorough)?.filled;
+        }
         Ok((filled > 0).then_some(filled))
     }
 

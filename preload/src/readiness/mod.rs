@@ -1,5 +1,6 @@
 //! Watches, ready lists, and spinning or sleeping on any kind of [`Source`].
 
+mod kernel_checks;
 mod one_shot;
 mod pollers;
 mod polling;

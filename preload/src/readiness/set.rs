@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, Ordering::*
 use rustix::io::Result;
 use slab::Slab;
 
+use super::kernel_checks::KernelChecks;
 use super::one_shot::OneShots;
 use super::{SourceSet, Sources};
 use crate::descriptors::File;
@@ -43,6 +44,7 @@ pub struct EpollSet {
     pub real_waiters: AtomicU32,
     /// Alternates, so that neither side starves when there are more events than room.
     pub kernel_first: AtomicBool,
+    pub kernel_checks: KernelChecks,
     pub(super) one_shots: OneShots,
 }
 
@@ -69,6 +71,7 @@ impl EpollSets {
             has_inner_sets: AtomicBool::new(false),
             real_waiters: AtomicU32::new(0),
             kernel_first: AtomicBool::new(false),
+            kernel_checks: KernelChecks::default(),
             one_shots: OneShots::default(),
         });
         Arc::clone(entry.insert(set))
@@ -169,6 +172,7 @@ impl EpollSet {
         self.kernel_members.fetch_add(adds, SeqCst);
         let outcome =
             (self.file).with_fd(|set| kernel::epoll_control(set, operation, fd, events, data));
+        self.kernel_checks.note_activity();
         let gone = match outcome {
             Ok(()) => i32::from(operation == libc::EPOLL_CTL_DEL),
             Err(_) => adds,
