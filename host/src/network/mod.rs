@@ -147,6 +147,11 @@ impl Network {
         poll(&mut watched, Some(&Timespec::default())) != Ok(0)
     }
 
+    /// The descriptors that [`has_news`](Self::has_news) asks. A refresh may add one, but replaces none.
+    pub fn news_descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        std::iter::once(self.notifications.as_fd()).chain(self.firewall.descriptors())
+    }
+
     /// Takes in what has changed, without waiting for more. It also looks at legacy iptables, which
     /// announces nothing, so call it before opening a port.
     pub fn refresh(&mut self) -> Changes {

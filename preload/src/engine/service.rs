@@ -13,7 +13,7 @@ use super::confinement::PrivilegeChange;
 use super::warm::Obstacle;
 use super::{Engine, spawn};
 use crate::descriptors::Reason;
-use crate::lane::{IdlePoller, TICK, Topic};
+use crate::lane::{IdlePoller, NewsWatch, TICK, Topic};
 use crate::readiness::KernelFds;
 use crate::sys::helper::Helper;
 use crate::sys::settings::settings;
@@ -142,6 +142,7 @@ impl Service {
 struct Worker {
     engine: &'static Engine,
     pollers: Vec<IdlePoller>,
+    news: NewsWatch,
     next_sweep: Instant,
     next_confirmation: Instant,
     next_tick: Instant,
@@ -153,6 +154,7 @@ impl Worker {
         Self {
             engine,
             pollers: Vec::new(),
+            news: NewsWatch::start(engine.host),
             next_sweep: now + SWEEP,
             next_confirmation: now + CONFIRM_NEIGHBOURS,
             next_tick: now,
@@ -214,6 +216,7 @@ impl Worker {
             }
             Topic::Network => {
                 engine.host.refresh_network();
+                self.news.renew();
                 engine.follow_network(false);
             }
             Topic::Icmp => (engine.icmp.lock()).drain_all(

@@ -12,6 +12,7 @@ use warmwire_host::sysctl::{self, TcpDefaults};
 
 use super::datagram_rules::Proofs;
 use super::firewall::Firewall;
+use super::news::News;
 use super::{ServiceEvents, Topic};
 use crate::descriptors::Reason;
 use crate::sys::kernel;
@@ -33,6 +34,7 @@ pub struct Host {
     pub(super) has_heavy_fence: bool,
     pub firewall: Firewall,
     pub(super) proofs: Proofs,
+    pub(super) news: Mutex<Option<News>>,
     /// What the service thread has yet to act on.
     changes: Mutex<Changes>,
 }
@@ -54,6 +56,7 @@ impl Host {
             has_heavy_fence: sync::register_heavy_fence(),
             firewall: Firewall::default(),
             proofs: Proofs::default(),
+            news: Mutex::new(None),
             changes: Mutex::default(),
         })
     }
@@ -106,11 +109,12 @@ impl Host {
         self.read_changes(&mut self.network.lock());
     }
 
-    /// The same for what the kernel has announced, at the price of one system call if it has not.
-    /// A connection that opens after a change must obey it, however late the service thread is.
+    /// The same for what the kernel has announced. A connection that opens after a change must obey
+    /// it, however late the service thread is.
     pub fn catch_up(&self) {
         let mut network = self.network.lock();
-        if network.has_news() {
+        let is_quiet = (self.news.lock().as_ref()).is_some_and(|news| news.is_quiet(&network));
+        if !is_quiet && network.has_news() {
             self.read_changes(&mut network);
         }
     }

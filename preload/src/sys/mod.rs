@@ -8,6 +8,7 @@ pub mod cancel;
 pub mod channel;
 pub mod heap;
 pub mod helper;
+pub mod input_flag;
 pub mod io_uring;
 pub mod kernel;
 pub mod log;
