@@ -164,12 +164,13 @@ impl<'a, P: Protocol> Guard<'a, P> {
             protocol,
         };
         let (own, state) = guard.split();
+        state.end_turn(own);
         state.poll(own);
         guard
     }
 
     #[inline(always)]
-    fn polled(mut self) -> Self {
+    pub(super) fn polled(mut self) -> Self {
         self.poll();
         self
     }

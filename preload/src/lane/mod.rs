@@ -3,6 +3,7 @@
 //! Whoever takes the lock does the lane's work: frames and timers on the way in, transmission and
 //! wake-ups on the way out. The service thread does it when nobody else has for a while.
 
+mod batch;
 mod datagram_rules;
 mod diversion;
 mod firewall;

@@ -4,6 +4,7 @@ use std::num::NonZeroU64;
 
 use warmwire_ring::{Received, Ring, Stamps};
 
+use super::batch::Batch;
 use super::stamping::Stamping;
 use super::{Tap, Ticket};
 use crate::readiness::{Waiting, Watches};
@@ -46,6 +47,12 @@ pub trait Protocol: Send + 'static {
     /// Whether [`transmit`](Self::transmit) or [`announce`](Self::announce) has anything to do.
     fn has_output(&self) -> bool;
 
+    /// Whether its output may wait for the end of a [`Batch`].
+    #[inline(always)]
+    fn is_batched(&self) -> bool {
+        false
+    }
+
     /// Commits frames to the ring, which the lane then flushes.
     fn transmit(&mut self, port: &mut Port);
 
@@ -65,6 +72,7 @@ pub struct Port {
     /// The time when the lane was last polled.
     pub now: Instant,
     pub waiting: Waiting,
+    pub batch: Batch,
     /// Set while a capture runs.
     pub tap: Option<Box<Tap>>,
     /// Frames are captured or stamped. One test keeps both out of the fast path.
@@ -81,6 +89,19 @@ impl Port {
         protocol.transmit(self);
         self.ring.flush();
         protocol.announce(self);
+    }
+
+    /// Makes frames of the output that a [`Batch`] may be holding, so that what the caller does next
+    /// cannot withhold or discard it. The frames still leave with the batch.
+    #[inline(always)]
+    pub fn commit_batch<P: Protocol>(&mut self, protocol: &mut P) {
+        #[inline(never)]
+        fn commit<P: Protocol>(port: &mut Port, protocol: &mut P) {
+            protocol.transmit(port);
+        }
+        if self.batch.is_open() {
+            commit(self, protocol);
+        }
     }
 }
 

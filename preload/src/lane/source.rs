@@ -3,9 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use warmwire_host::settings::Profile;
+
 use super::Lane;
 use crate::readiness::{Collected, EpollSet, KernelFds, Role, Source, WaitCounts, Waiting};
 use crate::sys::Instant;
+use crate::sys::settings::settings;
 
 impl Source for Lane {
     fn poll(&self) -> Option<Instant> {
@@ -39,9 +42,14 @@ impl Source for Lane {
     }
 
     fn collect(&self, set: &EpollSet, collected: &mut Collected) {
-        let mut guard = self.ring().lock();
+        let mut guard = self.ring().lock_only();
+        guard.state().end_turn(&mut ());
+        let mut guard = guard.polled();
         let state = guard.state();
         (state.port.waiting.ready).collect(set, &mut state.protocols, collected);
+        if collected.filled > 1 && settings().profile != Profile::Latency {
+            state.begin_turn();
+        }
     }
 
     fn expose(&self, set: &EpollSet) {

@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use warmwire_ring::{Received, Ring};
 
+use super::batch::Batch;
 use super::guard::Protocols;
 use super::stamping::{self, Stamping};
 use super::{Port, Protocol};
 use crate::readiness::{KernelFds, Target, Waiting, Watched, Watches};
-use crate::sys::{self, Instant, kernel};
+use crate::sys::{self, Instant, kernel, thread};
 
 /// The most frames that one call takes in, so that a flood cannot keep it from returning.
 const BUDGET: usize = 256;
@@ -41,6 +42,7 @@ impl State {
                 ring,
                 now: sys::now(),
                 waiting: Waiting::new(index),
+                batch: Batch::new(),
                 tap: None,
                 is_observed: false,
                 stamping: Stamping::default(),
@@ -116,11 +118,69 @@ impl State {
     /// Sends and announces whatever the lock's holder has caused.
     #[inline(always)]
     pub fn flush<P: Protocol>(&mut self, own: &mut P) {
+        match self.port.batch.is_open() {
+            true => self.flush_or_hold(own),
+            false => self.flush_now(own),
+        }
+    }
+
+    #[inline(always)]
+    fn flush_now<P: Protocol>(&mut self, own: &mut P) {
         flush(own, &mut self.port);
         (self.protocols).each_other(own, |other| flush(other, &mut self.port));
     }
 
+    #[inline(never)]
+    fn flush_or_hold<P: Protocol>(&mut self, own: &mut P) {
+        let port = &mut self.port;
+        let is_own_turn = port.batch.is_owned_by(this_thread());
+        if is_own_turn && !port.batch.is_due(port.now) {
+            let mut has_output = port.ring.has_unsent() || (own.is_batched() && own.has_output());
+            (self.protocols).each_other(own, |it| has_output |= it.is_batched() && it.has_output());
+            if has_output && port.batch.add() {
+                hold(own, port);
+                return (self.protocols).each_other(own, |other| hold(other, port));
+            }
+        } else if is_own_turn {
+            if self.close_batch(own) {
+                // Sending has taken time.
+                self.port.batch.open(this_thread(), sys::now());
+            }
+            return;
+        }
+        self.flush_now(own);
+        self.port.ring.flush();
+    }
+
+    /// Lets the calling thread's output wait until it is back for more events, or has been at these
+    /// for a while.
+    pub fn begin_turn(&mut self) {
+        // A stamp or a capture is to show when the program wrote.
+        if !self.port.is_observed {
+            self.port.batch.open(this_thread(), self.port.now);
+        }
+    }
+
+    /// Sends what was held.
+    #[inline(always)]
+    pub fn end_turn<P: Protocol>(&mut self, own: &mut P) {
+        if self.port.batch.is_open() {
+            self.port.now = sys::now();
+            self.close_batch(own);
+        }
+    }
+
+    /// True if that was in time.
+    #[inline(never)]
+    fn close_batch<P: Protocol>(&mut self, own: &mut P) -> bool {
+        let is_prompt = self.port.batch.close(self.port.now);
+        self.flush_now(own);
+        self.port.ring.flush();
+        is_prompt
+    }
+
     pub fn before_wait(&mut self) {
+        self.end_turn(&mut ());
         let now = self.port.now;
         (self.protocols.iter()).for_each(|protocol| protocol.before_wait(now));
     }
@@ -182,6 +242,19 @@ fn flush<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
         // This runs in a destructor, where a second panic would abort the program.
         let _ = catch_unwind(AssertUnwindSafe(|| port.flush(protocol)));
     }
+}
+
+fn hold<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
+    match protocol.is_batched() {
+        // As in `flush`.
+        true => _ = catch_unwind(AssertUnwindSafe(|| protocol.announce(port))),
+        false => flush(protocol, port),
+    }
+}
+
+#[inline(always)]
+fn this_thread() -> usize {
+    std::ptr::from_ref(thread::current()).addr()
 }
 
 impl Watched for Protocols {

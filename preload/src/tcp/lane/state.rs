@@ -151,7 +151,9 @@ impl State {
             .insert(Connection::new(id, attributes, began));
         let shortcut = Shortcut::new(self.transport, self.lane.index, key);
         // The SYN goes first: the rest is done while it travels.
-        port.flush(self);
+        if !port.batch.is_open() {
+            port.flush(self);
+        }
         if self.connections[key].attributes.options.is_some() {
             self.follow_timestamps(port, key);
         }
@@ -174,10 +176,16 @@ impl State {
     pub fn close(&mut self, port: &mut Port, key: u32) -> Attributes {
         let id = self.connections[key].id;
         let attributes = self.remove(port, key);
-        match attributes.options().linger {
+        let linger = attributes.options().linger;
+        // A reset discards what is unsent. Unread data causes one, now or when it comes.
+        if linger == Linger::Reset || self.stack.queued(id).unread > 0 {
+            port.commit_batch(self);
+        }
+        match linger {
             Linger::Reset => self.stack.abort(port.now, id),
             Linger::Off | Linger::Wait => self.stack.close(port.now, id),
         }
+        port.commit_batch(self);
         attributes
     }
 
@@ -367,6 +375,11 @@ impl Protocol for State {
     #[inline(always)]
     fn has_output(&self) -> bool {
         self.stack.wants_transmit() || self.stack.may_have_events()
+    }
+
+    #[inline(always)]
+    fn is_batched(&self) -> bool {
+        true
     }
 
     #[inline(always)]

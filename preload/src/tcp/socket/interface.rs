@@ -96,7 +96,10 @@ impl Socket for TcpSocket {
         match self.stage()? {
             Stage::Connected(mut connected) => {
                 let (state, port) = connected.locked.parts();
-                return (state.stack.shutdown(port.now, connected.id, how)).map_err(transfer::stop);
+                let outcome = state.stack.shutdown(port.now, connected.id, how);
+                // Data that comes now may cause a reset.
+                port.commit_batch(state);
+                return outcome.map_err(transfer::stop);
             }
             // It ends the listening for every holder.
             Stage::Listening(listening) if how != Shutdown::Write => listening.dissolve(),
@@ -130,7 +133,7 @@ impl Socket for TcpSocket {
 
     fn queue_length(&self, request: c_ulong) -> Outcome<c_int> {
         match self.carried()? {
-            Carried::OnLane(connected) => query::queue_length(&connected, request),
+            Carried::OnLane(connected) => query::queue_length(connected, request),
             Carried::OnKernel(on_kernel) => on_kernel.queue_length(request),
         }
     }

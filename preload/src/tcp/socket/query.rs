@@ -68,6 +68,9 @@ pub fn option(socket: &TcpSocket, level: c_int, name: c_int) -> Outcome<SmallVec
     }
     let (key, id) = (connected.key, connected.id);
     let (state, port) = connected.locked.parts();
+    if (level, name) == (IPPROTO_TCP, TCP_INFO) {
+        port.commit_batch(state);
+    }
     let attributes = &mut state.connections[key].attributes;
     let (stack, now, options) = (&mut state.stack, port.now, &attributes.options().stack);
     let number = match (level, name) {
@@ -113,7 +116,11 @@ pub fn option(socket: &TcpSocket, level: c_int, name: c_int) -> Outcome<SmallVec
 }
 
 /// The answer to an `ioctl` about the queues.
-pub(super) fn queue_length(connected: &Connected, request: c_ulong) -> Outcome<c_int> {
+pub(super) fn queue_length(mut connected: Connected, request: c_ulong) -> Outcome<c_int> {
+    if request == SIOCOUTQNSD {
+        let (state, port) = connected.locked.parts();
+        port.commit_batch(state);
+    }
     let stack = &connected.locked.stack;
     let (queued, phase) = (stack.queued(connected.id), stack.state(connected.id));
     // Our FIN takes a sequence number until it is acknowledged.

@@ -160,6 +160,8 @@ fn update_connection(mut connected: Connected, option: (c_int, c_int), value: &[
         return (state.stack).set_quick_ack(port.now, id, options::integer(value, 0) != 0);
     }
     let remote = state.stack.flow(id).remote;
+    // Earlier writes leave on the earlier terms.
+    port.commit_batch(state);
     let all = state.connections[key].attributes.options();
     let (options, extra) = (all.towards(remote), all.extra(remote.is_ipv6()));
     state.stack.set_extra_options(port.now, id, extra);

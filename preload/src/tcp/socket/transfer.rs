@@ -54,10 +54,20 @@ fn block_receiver(connected: &mut Connected) -> Blocked {
     block(connected, timeout)
 }
 
+/// `MSG_MORE` must not hold back the writes before it.
+#[inline(always)]
+fn before_write(locked: &mut Locked, more: bool) {
+    if more {
+        let (state, port) = locked.parts();
+        port.commit_batch(state);
+    }
+}
+
 /// The fast path: everything fits in the send buffer.
 #[inline(always)]
 pub fn try_send(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int) -> Attempt {
     let (id, more) = (locked.connections[key].fast_send_id, flags & MSG_MORE != 0);
+    before_write(locked, more);
     match buffers {
         _ if flags & (MSG_OOB | MSG_FASTOPEN | MSG_EOR | MSG_ZEROCOPY) != 0 => Attempt::DECLINED,
         [buffer] if locked.stack.send_whole(id, buffer, more) => Attempt::moved(buffer.len()),
@@ -133,6 +143,7 @@ pub fn send(socket: &TcpSocket, request: &mut Sending) -> Outcome<Option<Blocked
     let (id, more) = (connected.id, request.flags & MSG_MORE != 0);
     let (key, before) = (connected.key, request.sent);
     let may_wait = request.flags & MSG_DONTWAIT == 0 && !socket.file.is_nonblocking();
+    before_write(&mut connected.locked, more);
     let (state, port) = connected.locked.parts();
     // A call that has bytes to report leaves the error to the next one.
     while request.sent == 0 || !state.stack.has_failure(id) {
@@ -219,6 +230,7 @@ pub(super) fn send_from(
     more: bool,
     source: &mut dyn FnMut(&mut [u8]) -> IoResult<usize>,
 ) -> Outcome<Result<usize, Blocked>> {
+    before_write(&mut connected.locked, true);
     let (state, port) = connected.locked.parts();
     let (stack, id) = (&mut state.stack, connected.id);
     match stack.send(port.now, id, &[], true) {

@@ -20,7 +20,7 @@ pub struct Load {
 
 pub fn redis(plan: &Plan) -> Vec<Figure> {
     let port = PORT.to_string();
-    compare(plan, "Redis GET", 2.0, |net, client, server| {
+    compare(plan, "Redis GET", 3.0, |net, client, server| {
         let _server = start_redis(plan, net, server);
         let benchmark = |test, requests: u32| {
             let mut command = plan.command(&net.client, client, Core::Client, "redis-benchmark");
@@ -77,7 +77,7 @@ pub fn site() -> TempDir {
         "daemon off; master_process off; user root; pid nginx.pid; error_log stderr;
          events {{ worker_connections 1024; }}
          http {{
-             access_log off; keepalive_requests 100000000; open_file_cache max=16; {}
+             access_log off; keepalive_requests 100000000; sendfile on; open_file_cache max=16; {}
              server {{ listen {PORT}; root .; }}
          }}",
         temporary.concat()
@@ -89,7 +89,7 @@ pub fn site() -> TempDir {
 pub fn nginx(plan: &Plan) -> Vec<Figure> {
     let site = site();
     let variants = [
-        ("nginx, kept alive", "keep-alive", 1.5),
+        ("nginx, kept alive", "keep-alive", 2.0),
         ("nginx, not kept alive", "close", 2.0),
     ];
     let figures = variants.map(|(name, connection, target)| {

@@ -1,0 +1,127 @@
+//! When output may wait for the end of one turn of a busy event loop.
+//!
+//! Several writes to a connection then share a segment, and all segments share a doorbell. But
+//! only the program's next call can send them in time; failing that, the service thread does, a
+//! tick or two later. So a loop must first show that it keeps coming back, and loses that credit if it
+//! does not.
+
+use std::time::Duration;
+
+use crate::sys::Instant;
+
+/// How long a batch collects output. Any longer, and the peer runs out of work.
+const PERIOD: Duration = Duration::from_micros(50);
+/// A batch that leaves in time earns one credit. A late one loses one for each of these, which is
+/// therefore the most that lateness adds to the average batch.
+const CREDIT: Duration = Duration::from_micros(2);
+/// Enough to bear an interrupt.
+const MOST_CREDIT: i32 = 256;
+const FIRST_CREDIT: i32 = -16;
+const LEAST_CREDIT: i32 = -1024;
+
+pub struct Batch {
+    /// Names the thread whose turn it is. Zero between turns.
+    owner: usize,
+    deadline: Instant,
+    /// There has been output since the last batch left, whether or not it was held.
+    has_output: bool,
+    /// Nothing is held while this is negative.
+    credit: i32,
+}
+
+impl Batch {
+    pub(super) fn new() -> Self {
+        Self {
+            owner: 0,
+            deadline: Instant::default(),
+            has_output: false,
+            credit: FIRST_CREDIT,
+        }
+    }
+
+    /// Whether a turn is under way, so that output may be waiting.
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.owner != 0
+    }
+
+    pub(super) fn open(&mut self, owner: usize, now: Instant) {
+        (self.owner, self.deadline) = (owner, now + PERIOD);
+    }
+
+    pub(super) fn is_owned_by(&self, thread: usize) -> bool {
+        self.owner == thread
+    }
+
+    pub(super) fn is_due(&self, now: Instant) -> bool {
+        now >= self.deadline
+    }
+
+    /// Notes output before the deadline. True if it is to wait.
+    pub(super) fn add(&mut self) -> bool {
+        self.has_output = true;
+        self.credit >= 0
+    }
+
+    /// The caller sends all output. True if it came in time.
+    pub(super) fn close(&mut self, now: Instant) -> bool {
+        let overrun = now.saturating_duration_since(self.deadline);
+        let is_prompt = overrun < PERIOD;
+        self.owner = 0;
+        if std::mem::take(&mut self.has_output) {
+            let lost = (overrun.as_micros() / CREDIT.as_micros()).min(i16::MAX as u128) as i32;
+            let change = if is_prompt { 1 } else { -lost };
+            self.credit = (self.credit + change).clamp(LEAST_CREDIT, MOST_CREDIT);
+        }
+        is_prompt
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// For turns that write once and come back after these many microseconds: how many were held.
+    fn held(batch: &mut Batch, absences: &[u64]) -> usize {
+        let start = Instant::from_nanos(1);
+        let turn = |&&absence: &&u64| {
+            batch.open(1, start);
+            let holds = batch.add();
+            batch.close(start + Duration::from_micros(absence));
+            holds
+        };
+        absences.iter().filter(turn).count()
+    }
+
+    fn trusted() -> Batch {
+        let mut batch = Batch::new();
+        assert_eq!(held(&mut batch, &[10; 1016]), 1000);
+        batch
+    }
+
+    #[test]
+    fn a_loop_that_writes_and_turns_away_is_never_held() {
+        let turns = [10, 10, 10, 2000].repeat(100);
+        assert_eq!(held(&mut Batch::new(), &turns), 0);
+    }
+
+    #[test]
+    fn an_interrupt_does_not_end_the_batching() {
+        let turns = [&[200][..], &[60; 99]].concat().repeat(10);
+        assert_eq!(held(&mut trusted(), &turns), 1000);
+    }
+
+    #[test]
+    fn one_long_absence_ends_it_until_the_loop_has_made_up_for_it() {
+        let mut batch = trusted();
+        assert_eq!(held(&mut batch, &[2050, 10, 10]), 1);
+        assert_eq!(held(&mut batch, &[10; 1000]), 1000 - (1000 - 256 - 2));
+    }
+
+    #[test]
+    fn a_stopped_process_does_not_lose_it_for_ever() {
+        let mut batch = trusted();
+        held(&mut batch, &[3_600_000_000]);
+        assert_eq!(held(&mut batch, &[10; 1025]), 1);
+    }
+}
