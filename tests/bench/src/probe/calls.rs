@@ -68,7 +68,7 @@ pub fn socket_in(
     Ok(socket)
 }
 
-fn listen_in(namespace: &Path) -> std::io::Result<OwnedFd> {
+pub fn listen_in(namespace: &Path) -> std::io::Result<OwnedFd> {
     let listener = socket_in(namespace, AddressFamily::INET, SocketType::STREAM)?;
     net::bind(&listener, &SocketAddr::from((SERVER_V4, PORT)))?;
     net::listen(&listener, 1)?;

@@ -7,6 +7,7 @@ mod churn;
 mod clients;
 mod echo;
 mod epoll;
+pub mod lifecycle;
 mod ports;
 mod process;
 mod ring;
@@ -81,6 +82,9 @@ pub enum Probe {
     Exchange {
         peer_namespace: PathBuf,
     },
+    Lifecycle {
+        peer_namespace: PathBuf,
+    },
     PassThrough,
     UdpExchange {
         groups: u16,
@@ -139,6 +143,7 @@ impl Probe {
             Self::IdleServer { port, workers } => process::idle_server(port, workers),
             Self::Churn { server } => churn::run(server),
             Self::Exchange { peer_namespace } => calls::exchange(&peer_namespace),
+            Self::Lifecycle { peer_namespace } => lifecycle::run(&peer_namespace),
             Self::PassThrough => calls::pass_through(),
             Self::UdpExchange {
                 groups,

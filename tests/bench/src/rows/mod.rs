@@ -13,6 +13,7 @@ mod same_host;
 mod scale;
 mod servers;
 mod simulation;
+mod system_calls;
 mod take_over;
 mod udp;
 
@@ -57,6 +58,7 @@ pub static ROWS: &[Row] = &[
     row("udp-feed", "The highest rate of a 64-byte feed without loss, and a burst of 10,000", udp::feed),
     row("resolver", "One query on each new UDP socket", udp::resolver),
     row("instructions", "callgrind's counts, checked against the recorded ones", instructions::count),
+    row("system-calls", "Those inside each call of a connection's life, checked against their limits", system_calls::count),
     row("redis", "GET from 50 clients; both ends preloaded, and only the server", servers::redis),
     row("nginx", "A 600-byte page, kept alive and not", servers::nginx),
     row("haproxy", "HAProxy between wrk and nginx, kept alive", servers::haproxy),
