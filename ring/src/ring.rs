@@ -61,6 +61,12 @@ pub trait Ring: Send {
     /// interface does not take goes out with a later `flush` or `maintain`.
     fn flush(&mut self);
 
+    /// [`commit`](Ring::commit) and [`flush`](Ring::flush) in one, which is quicker for a lone frame.
+    fn commit_and_flush(&mut self, frame: Outgoing) {
+        self.commit(frame);
+        self.flush();
+    }
+
     /// Whether committed frames wait for a [`flush`](Ring::flush). No descriptor announces the end
     /// of congestion, so a caller that is about to sleep must come back shortly.
     fn has_unsent(&self) -> bool;

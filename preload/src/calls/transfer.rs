@@ -28,9 +28,37 @@ pub(super) fn shortcut(fd: RawFd) -> Option<(&'static dyn Transport, Shortcut)> 
     ))
 }
 
+/// [`try_send`] for one buffer. TCP's part is compiled into it.
+#[inline(always)]
+pub fn try_send_one(fd: RawFd, buffer: &[u8], flags: c_int) -> Attempt {
+    match tcp_shortcut(fd) {
+        Some((process, to)) => (process.tcp).try_send(fd, to, &[IoSlice::new(buffer)], flags),
+        None => try_send(fd, &[IoSlice::new(buffer)], flags),
+    }
+}
+
+/// Like [`try_send_one`].
+#[inline(always)]
+pub fn try_receive_one(fd: RawFd, buffer: &mut [u8], flags: c_int) -> Attempt {
+    match tcp_shortcut(fd) {
+        Some((process, to)) => {
+            (process.tcp).try_receive(fd, to, &mut [IoSliceMut::new(buffer)], flags)
+        }
+        None => try_receive(fd, &mut [IoSliceMut::new(buffer)], flags),
+    }
+}
+
+#[inline(always)]
+fn tcp_shortcut(fd: RawFd) -> Option<(&'static Process, Shortcut)> {
+    match ENTRIES.get(fd) {
+        Entry::Connected(to) if to.transport() == Process::TCP => Some((Process::current()?, to)),
+        _ => None,
+    }
+}
+
 /// The fast path alone. It is not for a `vfork` child.
 #[inline(always)]
-pub fn try_send(fd: RawFd, buffers: &[IoSlice], flags: c_int) -> Attempt {
+fn try_send(fd: RawFd, buffers: &[IoSlice], flags: c_int) -> Attempt {
     shortcut(fd).map_or(Attempt::DECLINED, |(it, to)| {
         it.try_send(fd, to, buffers, flags)
     })
@@ -38,7 +66,7 @@ pub fn try_send(fd: RawFd, buffers: &[IoSlice], flags: c_int) -> Attempt {
 
 /// Like [`try_send`].
 #[inline(always)]
-pub fn try_receive(fd: RawFd, buffers: &mut [IoSliceMut], flags: c_int) -> Attempt {
+fn try_receive(fd: RawFd, buffers: &mut [IoSliceMut], flags: c_int) -> Attempt {
     shortcut(fd).map_or(Attempt::DECLINED, |(it, to)| {
         it.try_receive(fd, to, buffers, flags)
     })

@@ -30,7 +30,9 @@ use crate::udp::Udp;
 pub struct Process {
     /// Each is told its index here.
     pub transports: [&'static dyn Transport; 3],
-    /// The second of them, which needs no engine.
+    /// The first of them, whose fast paths are worth calling directly.
+    pub tcp: &'static Tcp,
+    /// The second, which needs no engine.
     pub local: &'static Local,
     /// The third, whose fast paths carry addresses.
     pub udp: &'static Udp,
@@ -86,12 +88,17 @@ pub fn has_warmed() -> bool {
 }
 
 impl Process {
+    /// TCP's index among the transports.
+    pub const TCP: u8 = 0;
+
     pub(super) fn new(lineage: Lineage, ancestors: Ancestors, is_forbidden: bool) -> &'static Self {
         let placeholders = &*Box::leak(Box::default());
+        let tcp = &*Box::leak(Box::new(Tcp::new(Self::TCP, placeholders)));
         let local = &*Box::leak(Box::new(Local::new(1)));
         let udp = &*Box::leak(Box::new(Udp::new(2, placeholders)));
         let process = &*Box::leak(Box::new(Self {
-            transports: [Box::leak(Box::new(Tcp::new(0, placeholders))), local, udp],
+            transports: [tcp, local, udp],
+            tcp,
             local,
             udp,
             table: Table::new(),

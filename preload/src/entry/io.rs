@@ -26,7 +26,7 @@ unsafe extern "C-unwind" fn try_receive(
     }
     // SAFETY: see the hooks.
     let buffer = unsafe { slice::from_raw_parts_mut(buffer, len) };
-    caught(|| transfer::try_receive(fd, &mut [IoSliceMut::new(buffer)], flags))
+    caught(|| transfer::try_receive_one(fd, buffer, flags))
 }
 
 unsafe extern "C-unwind" fn try_send(
@@ -40,7 +40,7 @@ unsafe extern "C-unwind" fn try_send(
     }
     // SAFETY: see the hooks.
     let buffer = unsafe { slice::from_raw_parts(buffer, len) };
-    caught(|| transfer::try_send(fd, &[IoSlice::new(buffer)], flags))
+    caught(|| transfer::try_send_one(fd, buffer, flags))
 }
 
 /// `recv`, which `read` is too.

@@ -56,6 +56,13 @@ pub trait Protocol: Send + 'static {
     /// Commits frames to the ring, which the lane then flushes.
     fn transmit(&mut self, port: &mut Port);
 
+    /// [`transmit`](Self::transmit), and then a flush of the ring.
+    #[inline(always)]
+    fn transmit_and_flush(&mut self, port: &mut Port) {
+        self.transmit(port);
+        port.ring.flush();
+    }
+
     /// Tells watches and waiting threads what has happened.
     fn announce(&mut self, port: &mut Port);
 
@@ -86,8 +93,7 @@ impl Port {
     /// Sends and announces a protocol's output now, rather than when the lane is unlocked.
     #[inline(never)]
     pub fn flush<P: Protocol + ?Sized>(&mut self, protocol: &mut P) {
-        protocol.transmit(self);
-        self.ring.flush();
+        protocol.transmit_and_flush(self);
         protocol.announce(self);
     }
 

@@ -145,10 +145,13 @@ impl Tcp {
         let Some(lane) = self.lane(to.lane()) else {
             return Attempt::DECLINED;
         };
-        lane.with(|locked| match ENTRIES.leads_to(fd, to) {
-            true => action(locked),
-            false => Attempt::DECLINED,
-        })
+        lane.with(
+            #[inline(always)]
+            |locked| match ENTRIES.leads_to(fd, to) {
+                true => action(locked),
+                false => Attempt::DECLINED,
+            },
+        )
     }
 }
 
@@ -173,12 +176,17 @@ impl Transport for Tcp {
         Some(socket::borrow(self, fd, channel)?)
     }
 
+    #[inline(always)]
     fn try_send(&self, fd: RawFd, to: Shortcut, buffers: &[IoSlice], flags: c_int) -> Attempt {
-        self.follow(fd, to, |locked| {
-            socket::try_send(locked, to.key(), buffers, flags)
-        })
+        self.follow(
+            fd,
+            to,
+            #[inline(always)]
+            |locked| socket::try_send(locked, to.key(), buffers, flags),
+        )
     }
 
+    #[inline(always)]
     fn try_receive(
         &self,
         fd: RawFd,
@@ -186,9 +194,12 @@ impl Transport for Tcp {
         buffers: &mut [IoSliceMut],
         flags: c_int,
     ) -> Attempt {
-        self.follow(fd, to, |locked| {
-            socket::try_receive(locked, to.key(), buffers, flags)
-        })
+        self.follow(
+            fd,
+            to,
+            #[inline(always)]
+            |locked| socket::try_receive(locked, to.key(), buffers, flags),
+        )
     }
 
     fn try_poll(&self, fd: RawFd, to: Shortcut, polled: &mut SourceSet) -> Option<u32> {

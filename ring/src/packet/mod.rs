@@ -103,19 +103,10 @@ struct PacketRing {
     counters: Counters,
 }
 
-impl Ring for PacketRing {
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            backend: Backend::Packet,
-            checksum: true,
-            segmentation: Some(frame::LARGEST),
-            steals: false,
-            mtu: (frame::LARGEST - frame::ETHERNET_HEADER) as u32,
-            receive_burst: self.receive_burst,
-        }
-    }
-
-    fn receive(&mut self) -> Option<Received<'_>> {
+impl PacketRing {
+    /// Out of line, so that an empty ring and an ordinary frame save no registers.
+    #[inline(never)]
+    fn receive_any(&mut self) -> Option<Received<'_>> {
         if self.splitter.has_more() {
             return Some(self.splitter.next(&mut self.counters));
         }
@@ -131,6 +122,34 @@ impl Ring for PacketRing {
         {
             return Some(self.splitter.next(&mut self.counters));
         }
+        Some(receive::deliver(bytes, &mut self.counters))
+    }
+}
+
+impl Ring for PacketRing {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            backend: Backend::Packet,
+            checksum: true,
+            segmentation: Some(frame::LARGEST),
+            steals: false,
+            mtu: (frame::LARGEST - frame::ETHERNET_HEADER) as u32,
+            receive_burst: self.receive_burst,
+        }
+    }
+
+    fn receive(&mut self) -> Option<Received<'_>> {
+        if self.splitter.has_more() || self.sieve.is_needed() {
+            return self.receive_any();
+        }
+        if !self.receiver.has_next() {
+            return None;
+        }
+        if self.inlet.is_some() || !self.receiver.is_next_plain() {
+            return self.receive_any();
+        }
+        // SAFETY: both were just checked.
+        let bytes = unsafe { self.receiver.take_plain() };
         Some(receive::deliver(bytes, &mut self.counters))
     }
 
@@ -165,6 +184,11 @@ impl Ring for PacketRing {
 
     fn flush(&mut self) {
         self.transmitter.flush(&self.socket, &mut self.counters);
+    }
+
+    fn commit_and_flush(&mut self, frame: Outgoing) {
+        self.counters.count_sent(frame.len);
+        (self.transmitter).commit_and_flush(frame, &self.socket, &mut self.counters);
     }
 
     fn rehearse(&mut self) {

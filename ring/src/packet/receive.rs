@@ -104,6 +104,38 @@ impl Receiver {
         }
     }
 
+    /// Releases the last frame, and says whether another waits.
+    #[inline]
+    pub fn has_next(&mut self) -> bool {
+        self.release();
+        self.cursor.is_filled()
+    }
+
+    /// Whether the next frame is there, whole and unmerged, and not the last of its block.
+    #[inline]
+    pub fn is_next_plain(&self) -> bool {
+        // SAFETY: a filled slot stays ours until it has been taken and released.
+        let whole = || unsafe { whole_frame(self.cursor) };
+        self.left_in_block != 0
+            && self.cursor.is_filled()
+            && whole().is_some_and(|bytes| virtio::datagram_size(bytes).is_none())
+    }
+
+    /// Like [`next`](Self::next).
+    ///
+    /// # Safety
+    /// [`has_next`](Self::has_next) and [`is_next_plain`](Self::is_next_plain) must just have held.
+    #[inline]
+    pub unsafe fn take_plain(&mut self) -> &[u8] {
+        let slot = self.cursor;
+        (self.held, self.left_in_block) = (Some(slot), self.left_in_block - 1);
+        // SAFETY: the block has another slot, and this one is filled.
+        unsafe {
+            self.cursor = Slot(slot.0.byte_add(SLOT));
+            contents(slot)
+        }
+    }
+
     /// Fetches the frame that did not fit in `slot`, or else goes on to the following ones.
     #[inline(never)]
     fn next_after_long(

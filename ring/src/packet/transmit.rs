@@ -22,6 +22,7 @@ const WORTH_GATHERING: usize = 16 << 10;
 /// The most parts that a frame is gathered from, its headers included.
 const MOST_PARTS: usize = 24;
 const ROOM: usize = virtio::HEADER + frame::LARGEST;
+const FLAGS: usize = SendFlags::DONTWAIT.bits() as usize;
 
 pub struct Transmitter {
     buffer: Mapping,
@@ -31,7 +32,7 @@ pub struct Transmitter {
     messages: Vec<libc::mmsghdr>,
     parts: Vec<libc::iovec>,
     /// Where frames go, if the socket is bound elsewhere. Each message points at it.
-    _address: Option<Box<libc::sockaddr_ll>>,
+    address: Option<Box<libc::sockaddr_ll>>,
     /// The interface's MAC address, if it has changed since the ring opened.
     pub new_mac: Option<[u8; 6]>,
     committed: usize,
@@ -71,7 +72,7 @@ impl Transmitter {
             used: 0,
             messages,
             parts,
-            _address: address,
+            address,
             new_mac: None,
             committed: 0,
             sent: 0,
@@ -113,6 +114,39 @@ impl Transmitter {
         };
         self.committed += 1;
         self.used += frame::whole_lines(message.len());
+    }
+
+    /// Sends a lone segment without entering it in the batch.
+    #[inline]
+    pub fn commit_and_flush(&mut self, layout: Outgoing, socket: &Socket, counters: &mut Counters) {
+        if self.has_unsent() || self.new_mac.is_some() || layout.segment_size.is_some() {
+            return self.commit_and_send_all(layout, None, socket, counters);
+        }
+        // SAFETY: as in `reserve`. An empty batch starts at the start of the buffer.
+        let message = unsafe { self.buffer.bytes_mut(0, virtio::HEADER + layout.len) };
+        let (header, frame) = message.split_at_mut(virtio::HEADER);
+        header.copy_from_slice(&virtio::header(frame, layout, frame::TCP_CHECKSUM_OFFSET));
+        counters.doorbells += 1;
+        if let Err(error) = send_to(socket, message, self.address.as_deref()) {
+            self.commit_and_send_all(layout, Some(error), socket, counters);
+        }
+    }
+
+    /// `refusal` is the kernel's answer, if the frame has been offered to it already.
+    #[inline(never)]
+    fn commit_and_send_all(
+        &mut self,
+        layout: Outgoing,
+        refusal: Option<Errno>,
+        socket: &Socket,
+        counters: &mut Counters,
+    ) {
+        if !matches!(refusal, None | Some(Errno::AGAIN | Errno::NETDOWN)) {
+            counters.send_drops += 1;
+            return;
+        }
+        self.commit(layout, frame::TCP_CHECKSUM_OFFSET);
+        self.send_all::<false>(socket, counters);
     }
 
     /// Has the kernel fetch a long payload from its parts, unless the frame must wait.
@@ -191,26 +225,40 @@ impl Transmitter {
     /// Sends at least one frame, and returns how many.
     #[inline]
     fn send<const GATHERS: bool>(&mut self, socket: &Socket) -> Result<usize> {
-        let socket = syscall::number(socket.descriptor());
-        let flags = SendFlags::DONTWAIT.bits() as usize;
         let messages = &mut self.messages[self.sent..self.committed];
         if messages.len() == 1 && !GATHERS {
-            // Saves the kernel from fetching a header and a vector.
             let libc::iovec { iov_base, iov_len } = self.parts[self.sent];
-            let message = &messages[0].msg_hdr;
-            let (to, to_len) = (message.msg_name as usize, message.msg_namelen as usize);
-            let arguments = [socket, iov_base as usize, iov_len, flags, to, to_len];
-            // SAFETY: the part lies in `buffer`, and the address, if any, is our own.
-            unsafe { syscall::call(Sysno::sendto, arguments) }.map(|_| 1)
-        } else {
-            let arguments = [
-                socket,
-                messages.as_mut_ptr() as usize,
-                messages.len(),
-                flags,
-            ];
-            // SAFETY: each message's parts lie in `buffer`, or `commit_gathered` has borrowed them.
-            unsafe { syscall::call(Sysno::sendmmsg, arguments) }
+            // SAFETY: the part lies in `buffer`.
+            let message = unsafe { std::slice::from_raw_parts(iov_base.cast(), iov_len) };
+            return send_to(socket, message, self.address.as_deref()).map(|_| 1);
         }
+        let socket = syscall::number(socket.descriptor());
+        let arguments = [
+            socket,
+            messages.as_mut_ptr() as usize,
+            messages.len(),
+            FLAGS,
+        ];
+        // SAFETY: each message's parts lie in `buffer`, or `commit_gathered` has borrowed them.
+        unsafe { syscall::call(Sysno::sendmmsg, arguments) }
     }
+}
+
+/// Saves the kernel from fetching a header and a vector.
+#[inline(always)]
+fn send_to(socket: &Socket, message: &[u8], to: Option<&libc::sockaddr_ll>) -> Result<usize> {
+    let (to, to_len) = to.map_or((0, 0), |to| {
+        (std::ptr::from_ref(to) as usize, size_of_val(to))
+    });
+    let socket = syscall::number(socket.descriptor());
+    let arguments = [
+        socket,
+        message.as_ptr() as usize,
+        message.len(),
+        FLAGS,
+        to,
+        to_len,
+    ];
+    // SAFETY: the kernel only reads the message and the address, whose lengths it is given.
+    unsafe { syscall::call(Sysno::sendto, arguments) }
 }

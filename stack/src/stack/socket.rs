@@ -86,9 +86,12 @@ impl Stack {
 
     /// Like [`send`](Self::send) if that would take all of `bytes`. Otherwise it changes nothing,
     /// and gives false.
-    #[inline]
+    #[inline(always)]
     pub fn send_whole(&mut self, id: ConnectionId, bytes: &[u8], more: bool) -> bool {
-        (self.held_mut(id)).is_ok_and(|(held, shared)| held.send_whole(shared, bytes, more))
+        match self.held_mut(id) {
+            Ok((connection, shared)) => connection.send_whole(shared, bytes, more),
+            Err(_) => false,
+        }
     }
 
     /// `MSG_EOR`, after a write and before it is transmitted: later bytes start a new segment.
@@ -116,7 +119,7 @@ impl Stack {
     ///
     /// Zero means the end of the stream, or empty buffers. As on Linux, a read into empty buffers
     /// fails like any other while there is nothing to read.
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         now: Instant,

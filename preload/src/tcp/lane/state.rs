@@ -323,6 +323,30 @@ impl State {
         }
     }
 
+    /// Writes it into the ring's next buffer.
+    #[inline(always)]
+    fn next_frame(&mut self, port: &mut Port) -> Option<Outgoing> {
+        if !self.stack.wants_transmit() {
+            return None;
+        }
+        let frame = self.stack.poll_transmit(port.now, port.ring.reserve()?)?;
+        Some(Outgoing {
+            len: frame.len,
+            tcp_offset: frame.tcp_offset,
+            header_len: frame.header_len,
+            segment_size: frame.segment_size,
+        })
+    }
+
+    #[inline(always)]
+    fn commit(&mut self, port: &mut Port, frame: Outgoing) {
+        match frame.segment_size {
+            _ if port.is_observed => self.commit_observed(port, frame),
+            Some(_) => self.commit_long(port, frame),
+            None => port.ring.commit(frame),
+        }
+    }
+
     /// Commits a frame whose payload still lies in the send buffer.
     #[inline(never)]
     pub(super) fn commit_long(&mut self, port: &mut Port, frame: Outgoing) {
@@ -384,22 +408,20 @@ impl Protocol for State {
 
     #[inline(always)]
     fn transmit(&mut self, port: &mut Port) {
-        while self.stack.wants_transmit()
-            && let Some(room) = port.ring.reserve()
-            && let Some(frame) = self.stack.poll_transmit(port.now, room)
-        {
-            let frame = Outgoing {
-                len: frame.len,
-                tcp_offset: frame.tcp_offset,
-                header_len: frame.header_len,
-                segment_size: frame.segment_size,
-            };
-            match frame.segment_size {
-                _ if port.is_observed => self.commit_observed(port, frame),
-                Some(_) => self.commit_long(port, frame),
-                None => port.ring.commit(frame),
-            }
+        while let Some(frame) = self.next_frame(port) {
+            self.commit(port, frame);
         }
+    }
+
+    #[inline(always)]
+    fn transmit_and_flush(&mut self, port: &mut Port) {
+        while let Some(frame) = self.next_frame(port) {
+            if frame.segment_size.is_none() && !port.is_observed && !self.stack.wants_transmit() {
+                return port.ring.commit_and_flush(frame);
+            }
+            self.commit(port, frame);
+        }
+        port.ring.flush();
     }
 
     #[inline(always)]
