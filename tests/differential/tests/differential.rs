@@ -35,6 +35,7 @@ trials! {
     wire: trial("wire");
     polling: trial("polling");
     epoll: trial("epoll");
+    busy_loops: trial("busy_loops");
     signals: trial("signals");
     signals_while_spinning: trial("signals").with("WARMWIRE_SPIN_US", "forever").only_on(Backend::Packet);
     threads: trial("threads");

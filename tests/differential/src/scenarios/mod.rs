@@ -1,6 +1,7 @@
 //! The scenarios, one group to a module.
 
 mod bad_input;
+mod busy_loops;
 mod closing;
 mod connecting;
 mod descriptors;
@@ -32,6 +33,7 @@ use crate::probe::scenario::Scenario;
 pub fn all() -> impl Iterator<Item = Scenario> {
     let groups = [
         bad_input::SCENARIOS,
+        busy_loops::SCENARIOS,
         closing::SCENARIOS,
         connecting::SCENARIOS,
         descriptors::SCENARIOS,
