@@ -12,6 +12,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(a_user_namespace_can_be_made)
         .alone()
         .uses_kernel(),
+    scenario!(a_socket_belongs_to_whoever_makes_it).alone(),
     scenario!(no_thread_keeps_dropped_privileges).alone(),
     scenario!(changing_user_as_setpriv_does).alone(),
     scenario!(no_thread_escapes_seccomp).alone().uses_kernel(),
@@ -56,6 +57,17 @@ fn a_user_namespace_can_be_made(net: Net) {
         call!(unshare(CLONE_NEWUSER)),
         timers_run(&pair)
     );
+}
+
+fn a_socket_belongs_to_whoever_makes_it(net: Net) {
+    let owner = || net.socket().status().map(|status| status.st_uid);
+    see!(owner(), call!(seteuid(65534)), owner());
+    see!(call!(seteuid(0)), owner());
+    let change = |user: c_long| {
+        // SAFETY: takes no pointer.
+        unsafe { syscall(SYS_setresuid, -1_i64, user, -1_i64) }
+    };
+    see!(change(65534), owner());
 }
 
 fn no_thread_keeps_dropped_privileges(net: Net) {

@@ -3,6 +3,7 @@
 use crate::probe::prelude::*;
 
 pub const SCENARIOS: &[Scenario] = &[
+    scenario!(usual_options_reach_the_kernel_but_not_the_next_socket).hands_off(),
     scenario!(defaults),
     scenario!(values_set_on_a_connection),
     scenario!(values_set_beforehand),
@@ -257,4 +258,27 @@ fn tcp_info_tells_the_story(net: Net) {
         info.unsent()
     );
     see!(info.segments() > 2, info.send_window() > 0);
+}
+
+fn usual_options_reach_the_kernel_but_not_the_next_socket(net: Net) {
+    let usual = [
+        (SOL_TCP, TCP_NODELAY, 1),
+        (SOL_TCP, TCP_CORK, 1),
+        (SOL_SOCKET, SO_KEEPALIVE, 1),
+        (SOL_TCP, TCP_KEEPIDLE, 32767),
+        (SOL_TCP, TCP_KEEPINTVL, 32767),
+        (SOL_TCP, TCP_KEEPCNT, 127),
+    ];
+    let read = |socket: &Socket| usual.map(|(level, name, _)| socket.get(level, name));
+    for hands_off in [false, true] {
+        let (ours, _peer) = net.connection();
+        for (level, name, most) in usual {
+            see!(ours.set(level, name, most), ours.set(level, name, most + 1));
+        }
+        if hands_off {
+            super::handoff::demote(&ours);
+            see!(read(&ours));
+        }
+        see!(ours.close(), read(&net.socket()));
+    }
 }
