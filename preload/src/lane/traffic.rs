@@ -238,9 +238,19 @@ fn end_poll<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port, has_backlog
 
 #[inline(always)]
 fn flush<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
+    /// It runs in a destructor, where a second panic would abort the program.
+    #[inline(never)]
+    fn caught<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            protocol.transmit_and_flush(port);
+            protocol.announce(port);
+        }));
+        if let Err(panic) = outcome {
+            drop(panic);
+        }
+    }
     if protocol.has_output() {
-        // This runs in a destructor, where a second panic would abort the program.
-        let _ = catch_unwind(AssertUnwindSafe(|| port.flush(protocol)));
+        caught(protocol, port);
     }
 }
 

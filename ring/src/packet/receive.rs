@@ -288,7 +288,7 @@ fn stamps_in(header: libc::tpacket2_hdr) -> Stamps {
 }
 
 /// Counts what [`Receiver::next`] gave, and takes it apart.
-#[inline]
+#[inline(always)]
 pub fn deliver<'a>(bytes: &'a [u8], counters: &mut Counters) -> Received<'a> {
     let (header, frame) = bytes.split_at(virtio::HEADER);
     frame::prefetch(frame);
