@@ -137,7 +137,8 @@ fn nginx_workers_that_drop_root_stay_on_verbs_through_a_reload() {
         });
         // A client whose worker gets no CPU for 8 ms is passed to the other, through the kernel.
         let passed_on = || -> u64 {
-            let is_it = |it: &Value| it["outcome"] == "handed_off" && it["reason"] == "overflow";
+            let is_it =
+                |it: &Value| it["outcome"] == "left_to_kernel" && it["reason"] == "overflow";
             let totals = totals_of(workers[0]).into_iter().filter(is_it);
             totals.map(|it| it["count"].as_u64().unwrap()).sum()
         };
