@@ -219,11 +219,13 @@ impl Vlan {
         // Each entry is a socket's priority, and then its code point.
         let map = data.get(IFLA_VLAN_EGRESS_QOS).unwrap_or_default();
         let entry = map.attributes().find(|(_, entry)| entry.u32() == Some(0));
+        // The kernel leaves them out if none is set.
+        let flags = data.get(IFLA_VLAN_FLAGS).map_or(Some(0), |it| it.u32())?;
         Some(Self {
             protocol: u16::from_be_bytes(data.get(IFLA_VLAN_PROTOCOL)?.bytes_at(0)?),
             id: data.get(IFLA_VLAN_ID)?.u16_at(0)?,
             priority: entry.and_then(|(_, it)| it.u32_at(4)).unwrap_or(0) as u8 & 7,
-            shows_tags: data.get(IFLA_VLAN_FLAGS)?.u32()? & VLAN_FLAG_REORDER_HDR == 0,
+            shows_tags: flags & VLAN_FLAG_REORDER_HDR == 0,
         })
     }
 }

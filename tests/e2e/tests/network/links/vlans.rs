@@ -70,10 +70,11 @@ fn a_vlan_and_its_parent_each_carry_their_own(cards: Cards) {
 
 /// A listener's rules on the parent cover the host's other addresses too.
 fn a_parent_leaves_alone_a_vlan_that_is_not_offloaded(cards: Cards) {
-    let net = on_a_vlan("");
-    let mut far = Puppet::start(&net.server, Kernel);
     let xdp = (cards.backend() == Packet).then_some(warmwire_harness::Backend::Xdp);
     for backend in xdp.into_iter().chain([cards.backend()]) {
+        // The connections of one round would keep the port from the next.
+        let net = on_a_vlan("");
+        let mut far = Puppet::start(&net.server, Kernel);
         let mut near = Puppet::with(&net.client, backend, &[("WARMWIRE_INTERFACES", "eth0")]);
         near.must(&format!("serve {ANY}"));
         carried(&net.client, backend, || far.calls(NEAR_PARENT_V4));
