@@ -4,6 +4,7 @@
 //! ring needs trimming, the firewall changes, or `warmwire stat` asks. The transport works without
 //! it, but then serves a peer that leaves only during the program's own calls.
 
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::*};
 use std::time::Duration;
 
@@ -86,8 +87,14 @@ impl Process {
             return;
         }
         own.should_stop.store(false, SeqCst);
-        let spawn = |_| Helper::spawn(move || Worker::new(self).run()).ok();
+        let started = Arc::new(Barrier::new(2));
+        let theirs = Arc::clone(&started);
+        let spawn = |_| Helper::spawn(move || Worker::new(self).run(&theirs)).ok();
         *thread = self.local.alarm.descriptor().and_then(spawn);
+        if thread.is_some() {
+            // It opens descriptors, whose numbers the program may want once this call is over.
+            started.wait();
+        }
         self.local.has_thread.store(thread.is_some(), Release);
     }
 
@@ -132,7 +139,9 @@ impl Worker {
         }
     }
 
-    fn run(mut self) {
+    fn run(mut self, started: &Barrier) {
+        thread::current().waker.prepare();
+        started.wait();
         while !self.process.same_host.should_stop.load(SeqCst) {
             self.turn();
         }
