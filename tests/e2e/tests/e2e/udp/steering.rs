@@ -20,6 +20,11 @@ const BUFFER: usize = 32 << 20;
 /// Has a stream arrive while another process's socket leaves the port, so that `sockets` are steered.
 fn assert_each_arrives_once(stage: &Stage, sockets: &[&str], preparation: &str) {
     const MOST: u32 = 30_000;
+    if stage.server.backend == Backend::Verbs {
+        return skip(
+            "unlike a card, the software device copies a flow for a moment before it steals it",
+        );
+    }
     let address = wildcard(stage);
     // Of equals, the kernel picks the last to bind. So this one gets nothing.
     let rival = stage
