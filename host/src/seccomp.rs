@@ -15,7 +15,8 @@ use crate::keeper::set_signal_mask;
 pub fn is_fatal(number: c_long) -> bool {
     // SAFETY: takes no pointer.
     let mode = unsafe { syscall!(Sysno::prctl, libc::PR_GET_SECCOMP) };
-    if !matches!(mode, Ok(1..)) {
+    // Any other error is a filter's own answer.
+    if matches!(mode, Ok(0) | Err(syscalls::Errno::EINVAL)) {
         return false;
     }
     let Some(call) = Sysno::new(number as usize) else {

@@ -155,7 +155,12 @@ impl Wait {
                 && set.kernel_checks.may_skip(sys::now),
             will_wait: self.timeout != Some(Duration::ZERO) && !mask.is_given(),
         };
-        Ok(multiplex(&process.sources, &mut any_event, self.timeout, mask)?.unwrap_or(0))
+        let skips_kernel = any_event.skips_kernel;
+        match multiplex(&process.sources, &mut any_event, self.timeout, mask) {
+            // A member that was ready all along comes before the signal.
+            Err(stop @ Stop::Interrupted(_)) if skips_kernel => any_event.check(true)?.ok_or(stop),
+            outcome => Ok(outcome?.unwrap_or(0)),
+        }
     }
 
     pub fn is_counted(&self) -> bool {

@@ -70,7 +70,7 @@ fn withdraw(engine: &'static Engine, reason: Reason) {
             return;
         }
     } else if is_stuck && !can_hand_off {
-        return;
+        return host.end_news_watch();
     }
     (engine.all_lanes()).for_each(|lane| engine.close_lane(lane, reason));
     if !is_ending {

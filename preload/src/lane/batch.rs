@@ -18,6 +18,8 @@ const CREDIT: Duration = Duration::from_micros(2);
 const MOST_CREDIT: i32 = 256;
 const FIRST_CREDIT: i32 = -16;
 const LEAST_CREDIT: i32 = -1024;
+/// A thread that needs more batches than this for one turn is polling its sockets itself.
+const MOST_RENEWALS: u8 = 64;
 
 pub struct Batch {
     /// Names the thread whose turn it is. Zero between turns.
@@ -27,6 +29,7 @@ pub struct Batch {
     has_output: bool,
     /// Nothing is held while this is negative.
     credit: i32,
+    renewals: u8,
 }
 
 impl Batch {
@@ -36,6 +39,7 @@ impl Batch {
             deadline: Instant::default(),
             has_output: false,
             credit: FIRST_CREDIT,
+            renewals: 0,
         }
     }
 
@@ -46,7 +50,15 @@ impl Batch {
     }
 
     pub(super) fn open(&mut self, owner: usize, now: Instant) {
-        (self.owner, self.deadline) = (owner, now + PERIOD);
+        (self.owner, self.deadline, self.renewals) = (owner, now + PERIOD, 0);
+    }
+
+    /// Opens another batch in the same turn, unless that has gone on for too long.
+    pub(super) fn renew(&mut self, owner: usize, now: Instant) {
+        if self.renewals < MOST_RENEWALS {
+            (self.owner, self.deadline) = (owner, now + PERIOD);
+            self.renewals += 1;
+        }
     }
 
     pub(super) fn is_owned_by(&self, thread: usize) -> bool {
@@ -116,6 +128,18 @@ mod tests {
         let mut batch = trusted();
         assert_eq!(held(&mut batch, &[2050, 10, 10]), 1);
         assert_eq!(held(&mut batch, &[10; 1000]), 1000 - (1000 - 256 - 2));
+    }
+
+    #[test]
+    fn a_turn_that_never_asks_for_events_again_ends() {
+        let (mut batch, now) = (trusted(), Instant::from_nanos(1));
+        batch.open(1, now);
+        let goes_on = |_: &u32| {
+            batch.close(now);
+            batch.renew(1, now);
+            batch.is_open()
+        };
+        assert_eq!((0..1000).take_while(goes_on).count(), 64);
     }
 
     #[test]

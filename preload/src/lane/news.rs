@@ -46,6 +46,13 @@ impl NewsWatch {
 
 impl Drop for NewsWatch {
     fn drop(&mut self) {
-        *self.0.news.lock() = None;
+        self.0.end_news_watch();
+    }
+}
+
+impl Host {
+    /// The service thread then makes no more io_uring calls, which a new seccomp filter may forbid.
+    pub fn end_news_watch(&self) {
+        *self.news.lock() = None;
     }
 }

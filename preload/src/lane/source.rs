@@ -47,7 +47,8 @@ impl Source for Lane {
         let mut guard = guard.polled();
         let state = guard.state();
         (state.port.waiting.ready).collect(set, &mut state.protocols, collected);
-        if collected.filled > 1 && settings().profile != Profile::Latency {
+        // Once offloading has ended, there may be no service thread to send what a turn holds.
+        if collected.filled > 1 && settings().profile != Profile::Latency && self.host.is_open() {
             state.begin_turn();
         }
     }

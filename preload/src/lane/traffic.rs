@@ -134,7 +134,7 @@ impl State {
     fn flush_or_hold<P: Protocol>(&mut self, own: &mut P) {
         let port = &mut self.port;
         let is_own_turn = port.batch.is_owned_by(this_thread());
-        if is_own_turn && !port.batch.is_due(port.now) {
+        if is_own_turn && !port.batch.is_due(port.now) && !port.is_observed {
             let mut has_output = port.ring.has_unsent() || (own.is_batched() && own.has_output());
             (self.protocols).each_other(own, |it| has_output |= it.is_batched() && it.has_output());
             if has_output && port.batch.add() {
@@ -142,9 +142,9 @@ impl State {
                 return (self.protocols).each_other(own, |other| hold(other, port));
             }
         } else if is_own_turn {
-            if self.close_batch(own) {
+            if self.close_batch(own) && !self.port.is_observed {
                 // Sending has taken time.
-                self.port.batch.open(this_thread(), sys::now());
+                self.port.batch.renew(this_thread(), sys::now());
             }
             return;
         }

@@ -57,8 +57,8 @@ struct Request {
 
 const _: () = assert!(size_of::<Parameters>() == 120 && size_of::<Request>() == 64);
 
-/// Any thread may read it. Only the thread that made it can [`watch`](Self::watch), and that one must
-/// drop it before it ends. It holds no descriptor, and a forked child must not touch it.
+/// Any thread may read it. Only the thread that made it can [`watch`](Self::watch), and it must be
+/// dropped before that one ends. It holds no descriptor, and a forked child must not touch it.
 pub struct InputFlag {
     rings: Page,
     requests: Page,
@@ -72,7 +72,7 @@ impl InputFlag {
     pub fn new() -> Result<Self> {
         // SAFETY: takes no pointer.
         let filter = unsafe { syscall(libc::SYS_prctl, [libc::PR_GET_SECCOMP as usize]) };
-        if matches!(filter, Ok(1..)) {
+        if !matches!(filter, Ok(0) | Err(Errno::INVAL)) {
             return Err(Errno::PERM);
         }
         let mut layout = Parameters {
