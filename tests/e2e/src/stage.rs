@@ -173,7 +173,7 @@ impl Stage {
     /// A kernel listener in the server host.
     pub fn listen(&self) -> TcpListener {
         let listen = || TcpListener::bind(self.address);
-        let listener = self.server.enter(listen).expect("listening");
+        let listener = warmwire_harness::once_free(|| self.server.enter(listen));
         rustix::net::listen(&listener, 4096).expect("a longer queue");
         listener
     }

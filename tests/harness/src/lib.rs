@@ -35,7 +35,7 @@ pub use backend::{Backend, is_linux_at_least, is_real_root, library};
 pub use cards::take_cards;
 pub use counters::{TcpCounters, UdpCounters};
 pub use host::Host;
-pub use limit::{PATIENCE, TimeLimit, time_limit, wait_until};
+pub use limit::{PATIENCE, TimeLimit, once_free, time_limit, wait_until};
 pub use process::{Finished, Process, run};
 pub use same_host::{preload_unprivileged, preload_without_rings};
 pub use skip::skip;

@@ -1,6 +1,6 @@
 //! Bounds on waiting.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -36,6 +36,21 @@ pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
         holds_within(PATIENCE, condition),
         "gave up waiting until {what}"
     );
+}
+
+/// Binds an address that the test may have used before. A child that another test is starting holds
+/// a copy of each of our sockets until its `exec`, so closing one does not free its port at once.
+#[track_caller]
+pub fn once_free<T>(mut bind: impl FnMut() -> io::Result<T>) -> T {
+    let mut outcome = bind();
+    wait_until("the address is free", || {
+        let is_in_use = (outcome.as_ref()).is_err_and(|it| it.kind() == io::ErrorKind::AddrInUse);
+        if is_in_use {
+            outcome = bind();
+        }
+        !is_in_use
+    });
+    outcome.expect("binding")
 }
 
 pub(crate) fn holds_within(limit: Duration, mut condition: impl FnMut() -> bool) -> bool {

@@ -34,10 +34,6 @@ impl KernelActivity {
         Self::now().handshakes - self.handshakes
     }
 
-    pub fn data_segments_since(self) -> usize {
-        Self::now().data_segments - self.data_segments
-    }
-
     #[track_caller]
     pub fn assert_unchanged(self) {
         let after = Self::now();

@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use super::counters::KernelActivity;
 use super::setting;
 use super::socket::Socket;
 use super::sys::*;
+use super::tcp_info::TcpInfo;
 
 /// More than any connection needs in order to count as busy.
 const MOST_ROUNDS: usize = 5000;
@@ -41,9 +41,14 @@ pub fn make_busy(ours: &Socket, peer: &Socket) {
         .take_while(|_| !is_shared())
         .for_each(|_| round());
     round();
-    let before = KernelActivity::now();
+    // The host's counters would include other threads' connections, which are not yet busy.
+    let sent = || -> usize {
+        let of = |end: &Socket| TcpInfo::in_kernel(end.fd).data_segments_sent() as usize;
+        of(ours) + of(peer)
+    };
+    let before = sent();
     (0..PROVING_ROUNDS).for_each(|_| round());
-    let segments = before.data_segments_since();
+    let segments = sent() - before;
     assert!(
         (segments < PROVING_ROUNDS) == is_offloaded().is_some(),
         "the kernel sent {segments} segments in {PROVING_ROUNDS} round trips"

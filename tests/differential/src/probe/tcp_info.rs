@@ -89,6 +89,10 @@ impl TcpInfo {
         self.word(136) + self.word(140)
     }
 
+    pub fn data_segments_sent(&self) -> u32 {
+        self.word(156)
+    }
+
     pub fn unsent(&self) -> u32 {
         self.word(144)
     }

@@ -13,7 +13,9 @@ use std::process::Command;
 
 use serde_json::Value;
 use warmwire_e2e::{End, PORT, Stage, datagrams};
-use warmwire_harness::{Backend, CLIENT_V4, CLIENT_V6, Process, SERVER_V4, SERVER_V6, wait_until};
+use warmwire_harness::{
+    Backend, CLIENT_V4, CLIENT_V6, Process, SERVER_V4, SERVER_V6, once_free, wait_until,
+};
 
 /// The port of [`Puppet::settle`]'s markers.
 const MARKER_PORT: u16 = PORT + 99;
@@ -47,10 +49,7 @@ fn in_both_families(backend: Backend) -> impl Iterator<Item = Stage> {
 /// A kernel socket of the client host.
 fn far_socket(stage: &Stage, port: u16) -> UdpSocket {
     let address = datagrams::any(stage.address.ip(), port);
-    stage
-        .client
-        .enter(|| datagrams::bind(address, false))
-        .unwrap()
+    once_free(|| stage.client.enter(|| datagrams::bind(address, false)))
 }
 
 fn client_ip(stage: &Stage) -> IpAddr {
