@@ -40,7 +40,9 @@ pub use open::{
     survey_xdp,
 };
 pub use packet::{Diversion, PACKET_BUFFER_BYTES};
-pub use ring::{Capabilities, Counters, Outgoing, Received, Ring, RingDescriptors};
+pub use ring::{
+    Capabilities, Counters, Head, MOST_SCATTERED, Outgoing, Received, Ring, RingDescriptors,
+};
 pub use rule::{DatagramRule, PortRange, PortSlice, Rule, Steering};
 pub use stamps::{Departure, HardwareStamps, Stamps};
 pub use underlay::{BondMode, Layer, LayerKind, Port, Stacking, Underlay, Vlan};

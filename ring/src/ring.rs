@@ -1,5 +1,6 @@
 //! The data path that every backend offers.
 
+use std::io::IoSliceMut;
 use std::os::fd::RawFd;
 
 use crate::{Backend, Departure, HardwareStamps, RingFailure, Stamps, Underlay, frame};
@@ -21,6 +22,18 @@ pub trait Ring: Send {
 
     /// The next frame, whose buffer goes back to the ring on the next call. Cheap when empty.
     fn receive(&mut self) -> Option<Received<'_>>;
+
+    /// Like [`receive`](Ring::receive), but a ring that would have to copy a long frame shows only
+    /// its start. That frame stays the next one, for `receive` or [`scatter`](Ring::scatter).
+    fn receive_head(&mut self) -> Option<Head<'_>> {
+        self.receive().map(Head::from)
+    }
+
+    /// Takes the frame whose start was just shown, and fills `parts` with it from byte `skip` on,
+    /// which is at most 128. False if the frame was lost, or there are more than [`MOST_SCATTERED`] parts.
+    fn scatter(&mut self, _skip: usize, _parts: &mut [IoSliceMut]) -> bool {
+        false
+    }
 
     /// Whether the ring may lose, and count as dropped, the datagrams that a sender on this machine
     /// passes to the interface as one frame (`UDP_SEGMENT`). A caller that hides the ring's UDP from
@@ -157,6 +170,25 @@ pub struct Received<'a> {
     pub frame: &'a [u8],
     /// The TCP or UDP checksum needs no check, and may be unfinished.
     pub checksum_verified: bool,
+}
+
+/// The most parts that [`Ring::scatter`] fills.
+pub const MOST_SCATTERED: usize = 23;
+
+/// A frame from the wire, or its start.
+#[derive(Debug, Clone, Copy)]
+pub struct Head<'a> {
+    /// At least 128 bytes, unless that is the whole frame.
+    pub start: Received<'a>,
+    /// How many bytes follow.
+    pub missing: usize,
+}
+
+impl<'a> From<Received<'a>> for Head<'a> {
+    #[inline(always)]
+    fn from(start: Received<'a>) -> Self {
+        Self { start, missing: 0 }
+    }
 }
 
 /// The layout of a frame to send.

@@ -10,7 +10,7 @@ use crate::descriptors::File;
 use crate::readiness::{self, Condition, KernelFds, SourceSet, Timeout};
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::shared_futex::SharedFutex;
-use crate::sys::{self, kernel};
+use crate::sys::{self, Instant, kernel};
 use crate::transport::Blocked;
 
 /// Each step does what it can without waiting.
@@ -23,6 +23,11 @@ pub trait Operation {
 
     /// True when the operation is over.
     fn on_kernel(&mut self, held: Held) -> Outcome<bool>;
+
+    /// As [`Condition::spin`]. True when the operation is over.
+    fn spin(&mut self, _held: Held) -> Option<(Instant, bool)> {
+        None
+    }
 
     /// Whether the kernel's socket is ready although the operation cannot go on.
     fn must_poll(&self) -> bool {
@@ -117,6 +122,12 @@ impl<O: Operation> Condition for Waiting<'_, O> {
             Err(Stop::Kernel) => Ok(Some(End::HandedOff)),
             outcome => Ok(outcome?.is_none().then_some(End::Done)),
         }
+    }
+
+    #[inline]
+    fn spin(&mut self) -> Option<(Instant, Option<End>)> {
+        let (now, is_over) = self.operation.spin(self.held)?;
+        Some((now, is_over.then_some(End::Done)))
     }
 
     fn sources(&self) -> SourceSet {

@@ -10,6 +10,7 @@ use rustix::event::epoll;
 use rustix::io::Errno;
 use smallvec::SmallVec;
 
+use super::transfer::shortcut;
 use super::{hold, own_process, with_socket};
 use crate::descriptors::{ENTRIES, Entries, File, Reason};
 use crate::engine::{Epoll, Open, Process};
@@ -45,6 +46,10 @@ pub fn control(set_fd: RawFd, operation: c_int, fd: RawFd, events: u32, data: u6
         operation,
         watch: Watch::new(Arc::clone(&epoll.set), fd, events, data),
     };
+    if let Some(outcome) = shortcut(fd).and_then(|(it, to)| it.try_change_watch(fd, to, &change()))
+    {
+        return outcome;
+    }
     let ours = match ENTRIES.is_claimed(fd) {
         false => Err(Stop::Kernel),
         true => with_socket(fd, |held| {

@@ -1,4 +1,4 @@
-//! `sendfile` and `splice`, by way of a buffer of ours.
+//! `sendfile` and `splice`. All but a file's cached pages go by way of a buffer of ours.
 //!
 //! We cannot hold the file as we hold the socket: closing a copy of it would drop the program's
 //! record locks. So a call that may have waited checks that the number still has the same file.
@@ -67,9 +67,22 @@ fn leave_to_kernel(from: RawFd, to: RawFd) -> Outcome<usize> {
 pub fn sendfile(
     socket: RawFd,
     fd: RawFd,
-    offset: Option<&mut i64>,
+    mut offset: Option<&mut i64>,
     count: usize,
 ) -> Outcome<usize> {
+    // Only a file that can be sent has a part in the page cache.
+    let send_cached = |start: i64| {
+        let start = u64::try_from(start)
+            .ok()
+            .filter(|_| (1..=CHUNK).contains(&count));
+        let send =
+            |start| with_socket(socket, |held| Ok(held.socket.send_cached(fd, start, count)));
+        start.map(send) == Some(Ok(true))
+    };
+    if let Some(offset) = offset.as_deref_mut().filter(|offset| send_cached(**offset)) {
+        *offset += count as i64;
+        return Ok(count);
+    }
     let file = Other::at(fd)?;
     match file.kind {
         FileType::RegularFile | FileType::BlockDevice => {}
@@ -98,7 +111,8 @@ fn send_range(held: Held, file: Other, start: u64, count: usize) -> Outcome<(usi
         held.process.serve_same_host();
         return Ok((outcome?, true));
     }
-    let (mut buffer, mut sent) = (Vec::with_capacity(count.min(CHUNK)), 0);
+    // A short call with an offset has had its try.
+    let (mut buffer, mut sent, mut is_cached) = (Vec::new(), 0, count > CHUNK);
     let may_wait = !held.socket.file().is_nonblocking();
     loop {
         let room = match held.socket.send_room() {
@@ -106,12 +120,11 @@ fn send_range(held: Held, file: Other, start: u64, count: usize) -> Outcome<(usi
             outcome => outcome?,
         };
         let len = (count - sent).min(CHUNK).min(room.max(LEAST_CHUNK));
-        let target = &mut buffer.spare_capacity_mut()[..len];
-        let step = match rustix::io::pread(borrow(file.fd), target, start + sent as u64) {
-            Ok(([], _)) => Ok((0, 0)),
-            Ok((read, _)) => (held.send_part(&mut [IoSlice::new(read)], 0, sent > 0))
-                .map(|taken| (read.len(), taken)),
-            Err(error) => Err(error.into()),
+        let at = start + sent as u64;
+        is_cached = is_cached && held.socket.send_cached(file.fd, at, len);
+        let step = match is_cached {
+            true => Ok((len, len)),
+            false => send_copy(held, (file.fd, at, len), &mut buffer, sent > 0),
         };
         let (read, taken) = match step {
             Err(stop) if sent == 0 => return Err(stop),
@@ -125,6 +138,23 @@ fn send_range(held: Held, file: Other, start: u64, count: usize) -> Outcome<(usi
         if is_over || !is_same_file {
             return Ok((sent, is_same_file));
         }
+    }
+}
+
+/// Gives how many bytes were read, and how many of them sent.
+fn send_copy(
+    held: Held,
+    (file, start, len): (RawFd, u64, usize),
+    buffer: &mut Vec<u8>,
+    has_begun: bool,
+) -> Outcome<(usize, usize)> {
+    buffer.reserve(len);
+    match rustix::io::pread(borrow(file), &mut buffer.spare_capacity_mut()[..len], start)? {
+        ([], _) => Ok((0, 0)),
+        (read, _) => Ok((
+            read.len(),
+            held.send_part(&mut [IoSlice::new(read)], 0, has_begun)?,
+        )),
     }
 }
 

@@ -11,6 +11,7 @@ use super::blocking::{self, Operation};
 use super::{Held, own_process, with_socket};
 use crate::descriptors::{ENTRIES, Entry, Reason, Shortcut};
 use crate::engine::Process;
+use crate::sys::Instant;
 use crate::sys::outcome::{Attempt, Outcome, Stop};
 use crate::transport::{Blocked, Receiving, SendPoints, Sending, Transport};
 
@@ -233,6 +234,15 @@ impl Operation for Receiving<'_, '_> {
             .socket
             .file()
             .with_fd(|fd| Receiving::on_kernel(self, fd))?)
+    }
+
+    #[inline]
+    fn spin(&mut self, held: Held) -> Option<(Instant, bool)> {
+        let is_plain = self.flags & (MSG_PEEK | MSG_TRUNC) == 0;
+        let (now, count) = held
+            .socket
+            .spin(self.buffers.first_mut().filter(|_| is_plain)?)?;
+        Some((now, count > 0 && self.advance(count)))
     }
 
     /// The bytes that it has peeked at keep the socket readable.

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Lane, Port, Protocol, State};
+use super::{Lane, Port, Protocol, Reader, State};
 use crate::sys::biased::BiasedGuard;
 use crate::sys::thread;
 
@@ -97,19 +97,7 @@ impl<P: Protocol> Attached<P> {
         self.lock_only().polled()
     }
 
-    /// Runs `action` under [`lock`](Self::lock), without a call to move or drop the guard.
-    #[inline(always)]
-    pub fn with<R>(&self, action: impl FnOnce(&mut Guard<'static, P>) -> R) -> R {
-        self.with_lock_only(
-            #[inline(always)]
-            |guard| {
-                guard.poll();
-                action(guard)
-            },
-        )
-    }
-
-    /// The same under [`lock_only`](Self::lock_only).
+    /// Runs `action` under [`lock_only`](Self::lock_only), without a call to move or drop the guard.
     #[inline(always)]
     pub fn with_lock_only<R>(&self, action: impl FnOnce(&mut Guard<'static, P>) -> R) -> R {
         let mut guard = self.lock_only();
@@ -178,10 +166,36 @@ impl<'a, P: Protocol> Guard<'a, P> {
     /// Brings the lane up to date, for the program.
     #[inline(always)]
     pub fn poll(&mut self) {
+        let (own, state) = self.split_to_poll();
+        state.poll(own);
+    }
+
+    /// See [`State::poll_unless_fresh`].
+    #[inline(always)]
+    pub fn poll_unless_fresh(&mut self) {
+        let (own, state) = self.split_to_poll();
+        state.poll_unless_fresh(own);
+    }
+
+    /// See [`State::poll_and_read`].
+    #[inline(always)]
+    pub fn poll_and_read(&mut self, read: impl Reader<P>) -> Option<(usize, bool)> {
+        let (own, state) = self.split_to_poll();
+        state.poll_and_read(own, read)
+    }
+
+    /// See [`State::spin_and_read`].
+    #[inline(always)]
+    pub fn spin_and_read(&mut self, read: impl Reader<P>) -> Option<usize> {
+        let (own, state) = self.split_to_poll();
+        state.spin_and_read(own, read)
+    }
+
+    #[inline(always)]
+    fn split_to_poll(&mut self) -> (&mut P, &mut State) {
         let heartbeat = &self.lane.heartbeat;
         heartbeat.store(heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
-        let (own, state) = self.split();
-        state.poll(own);
+        self.split()
     }
 
     /// While the protocol is borrowed, the others must be reached by [`Protocols::each_other`] alone.

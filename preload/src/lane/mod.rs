@@ -30,7 +30,7 @@ pub use host::Host;
 pub use idle_polling::{IdlePoller, TICK};
 pub use news::NewsWatch;
 pub use priming::{request_a_frame, send_frame_to_self};
-pub use protocol::{Port, Protocol};
+pub use protocol::{Port, Protocol, Reader};
 pub use service_events::{ServiceEvents, Topic};
 pub use stamping::{Ticket, wall_clock};
 pub use tap::Tap;
@@ -106,6 +106,12 @@ impl Lane {
     /// Whether a rule in the ring keeps its frames from the kernel, even with no silencing.
     pub fn hides_frames(&self) -> bool {
         self.capabilities.steals || self.is_diverted
+    }
+
+    /// Whether a thread is waiting for its lock. A spinning thread should let that one in.
+    #[inline]
+    pub fn is_contended(&self) -> bool {
+        self.state.is_contended()
     }
 
     /// Whether it takes no more sockets.

@@ -15,6 +15,12 @@ pub trait Protocol: Send + 'static {
     /// Takes a frame. False if it is of another protocol.
     fn receive(&mut self, now: Instant, frame: Received) -> bool;
 
+    /// Has the ring [scatter](Ring::scatter) a long frame with a verified checksum, given its start
+    /// and how many bytes follow. False if it wants the frame whole, or not at all.
+    fn receive_long(&mut self, _now: Instant, _head: (&[u8], usize), _ring: &mut dyn Ring) -> bool {
+        false
+    }
+
     /// Takes the place of [`receive`](Self::receive) after [`Port::start_stamping`]. There is always a
     /// software stamp.
     fn receive_stamped(
@@ -72,6 +78,12 @@ pub trait Protocol: Send + 'static {
     /// As [`Watched::examine`](crate::readiness::Watched::examine).
     fn examine(&mut self, is_listener: bool, key: u32) -> Option<(&mut Watches, u32)>;
 }
+
+/// Offered a frame and whether its checksum is verified, it takes the payload for the program and
+/// counts it, or declines.
+pub trait Reader<P>: FnOnce(&mut P, Instant, (&[u8], &mut bool)) -> Option<usize> {}
+
+impl<P, F: FnOnce(&mut P, Instant, (&[u8], &mut bool)) -> Option<usize>> Reader<P> for F {}
 
 /// What the protocols of a lane share.
 pub struct Port {

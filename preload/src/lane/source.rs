@@ -12,7 +12,7 @@ use crate::sys::settings::settings;
 
 impl Source for Lane {
     fn poll(&self) -> Option<Instant> {
-        (!self.state.is_contended()).then(|| self.ring().lock().port().now)
+        (!self.is_contended()).then(|| self.ring().lock().port().now)
     }
 
     fn start_waiting(&self) -> (Role, bool, Instant) {

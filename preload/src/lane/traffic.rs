@@ -6,12 +6,12 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
-use warmwire_ring::{Received, Ring};
+use warmwire_ring::{Head, Received, Ring};
 
 use super::batch::Batch;
 use super::guard::Protocols;
 use super::stamping::{self, Stamping};
-use super::{Port, Protocol};
+use super::{Port, Protocol, Reader};
 use crate::readiness::{KernelFds, Target, Waiting, Watched, Watches};
 use crate::sys::{self, Instant, kernel, thread};
 
@@ -22,6 +22,10 @@ const DRAIN_BUDGET: usize = 1 << 16;
 const BURST: usize = 32;
 /// How soon to try a full transmit queue again, since no descriptor announces room in it.
 const RETRY: Duration = Duration::from_micros(50);
+/// A send this soon after a poll does not poll again. No peer can tell.
+const FRESH_NANOS: u64 = 1000;
+/// How often a waiting reader looks at the ring for each look at the clock.
+const LOOKS: usize = 8;
 
 /// All that the lane's lock protects.
 pub(super) struct State {
@@ -29,8 +33,9 @@ pub(super) struct State {
     pub protocols: Protocols,
     /// The service thread sleeps without a timer, and must be woken by whoever uses the lane.
     pub is_unattended: bool,
-    /// The last poll left frames in the ring.
+    /// The last poll may have left frames in the ring.
     has_backlog: bool,
+    polled_at: Instant,
     /// Changes whenever frames are taken from the ring.
     pub batches: u32,
 }
@@ -50,6 +55,7 @@ impl State {
             protocols: Protocols::default(),
             is_unattended: false,
             has_backlog: false,
+            polled_at: Instant::default(),
             batches: 0,
         }
     }
@@ -58,9 +64,105 @@ impl State {
     #[inline(always)]
     pub fn poll<P: Protocol>(&mut self, own: &mut P) {
         self.port.now = sys::now();
-        self.has_backlog = self.take_frame(own) && self.take_frames(own, BUDGET);
-        end_poll(own, &mut self.port, self.has_backlog);
-        (self.protocols).each_other(own, |it| end_poll(it, &mut self.port, self.has_backlog));
+        self.poll_ring(own);
+    }
+
+    /// The same before a send, which has little to learn if the last poll was a moment ago.
+    #[inline(always)]
+    pub fn poll_unless_fresh<P: Protocol>(&mut self, own: &mut P) {
+        self.port.now = sys::now();
+        if self.port.now.as_nanos() > self.polled_at.as_nanos() + FRESH_NANOS {
+            self.poll_ring(own);
+        }
+    }
+
+    /// Polls, and lets `read` have the first frame instead of the protocols. Gives what that made of
+    /// it, and whether more frames followed.
+    #[inline(always)]
+    pub fn poll_and_read<P: Protocol>(
+        &mut self,
+        own: &mut P,
+        read: impl Reader<P>,
+    ) -> Option<(usize, bool)> {
+        self.port.now = sys::now();
+        let Some(head) = self.next_head() else {
+            self.end_poll(own, false);
+            return None;
+        };
+        let count = self.offer(own, head, read);
+        let has_more = self.poll_ring(own);
+        Some((count?, has_more))
+    }
+
+    /// The same for a reader that has been waiting. It gets its bytes without another look at the ring.
+    #[inline(always)]
+    pub fn spin_and_read<P: Protocol>(
+        &mut self,
+        own: &mut P,
+        read: impl Reader<P>,
+    ) -> Option<usize> {
+        self.port.now = sys::now();
+        let Some(head) = (0..LOOKS).find_map(|_| self.next_head()) else {
+            self.end_poll(own, false);
+            return None;
+        };
+        let count = self.offer(own, head, read);
+        let has_backlog = count.is_some() || self.take_frames(own, BUDGET);
+        self.end_poll(own, has_backlog);
+        count
+    }
+
+    #[inline(always)]
+    fn offer<P: Protocol>(
+        &mut self,
+        own: &mut P,
+        mut head: Head,
+        read: impl Reader<P>,
+    ) -> Option<usize> {
+        let Received {
+            frame,
+            checksum_verified,
+        } = &mut head.start;
+        // The start of a long frame is too short for its own headers, and so is declined.
+        if !self.port.is_observed
+            && let Some(count) = read(own, self.port.now, (frame, checksum_verified))
+        {
+            return Some(count);
+        }
+        self.sort_and_announce(own, head);
+        None
+    }
+
+    #[inline(never)]
+    fn sort_and_announce<P: Protocol>(&mut self, own: &mut P, head: Head) {
+        self.sort(own, head);
+        self.announce(own);
+    }
+
+    /// Ends a poll that has come to `head`.
+    #[inline(never)]
+    fn take_rest<P: Protocol>(&mut self, own: &mut P, head: Head) {
+        self.sort(own, head);
+        let has_backlog = self.take_frames(own, BUDGET);
+        self.end_poll(own, has_backlog);
+    }
+
+    /// True if there were frames.
+    #[inline(always)]
+    fn poll_ring<P: Protocol>(&mut self, own: &mut P) -> bool {
+        let head = self.next_head();
+        match head {
+            Some(head) => self.take_rest(own, head),
+            None => self.end_poll(own, false),
+        }
+        head.is_some()
+    }
+
+    #[inline(always)]
+    fn end_poll<P: Protocol>(&mut self, own: &mut P, has_backlog: bool) {
+        (self.has_backlog, self.polled_at) = (has_backlog, self.port.now);
+        end_poll(own, &mut self.port, has_backlog);
+        (self.protocols).each_other(own, |it| end_poll(it, &mut self.port, has_backlog));
     }
 
     pub fn drain<P: Protocol>(&mut self, own: &mut P) {
@@ -71,10 +173,16 @@ impl State {
     #[inline(always)]
     fn take_frames<P: Protocol>(&mut self, own: &mut P, budget: usize) -> bool {
         let is_spent = self.take_frame(own) && self.take_many_frames(own, budget);
+        self.announce(own);
+        is_spent
+    }
+
+    /// Ends a run of frames.
+    #[inline(always)]
+    fn announce<P: Protocol>(&mut self, own: &mut P) {
         self.batches = self.batches.wrapping_add(1);
         own.announce(&mut self.port);
         (self.protocols).each_other(own, |other| other.announce(&mut self.port));
-        is_spent
     }
 
     #[inline(never)]
@@ -94,16 +202,56 @@ impl State {
 
     #[inline(always)]
     fn take_frame<P: Protocol>(&mut self, own: &mut P) -> bool {
+        self.next_head().map(|head| self.sort(own, head)).is_some()
+    }
+
+    /// The caller must be done with the frame before the ring is next asked for one, or armed.
+    #[inline(always)]
+    fn next_head<'a>(&mut self) -> Option<Head<'a>> {
+        let head = self.port.ring.receive_head()?;
+        // SAFETY: the frame lies in the ring's buffers, and is ours until then. No protocol that has
+        // a frame does either, or is lent the ring.
+        Some(unsafe { std::mem::transmute::<Head, Head<'a>>(head) })
+    }
+
+    #[inline(always)]
+    fn sort<P: Protocol>(&mut self, own: &mut P, head: Head) {
+        match head.missing {
+            0 => self.sort_whole(own, head.start),
+            _ => self.sort_long(own, head),
+        }
+    }
+
+    #[inline(never)]
+    fn sort_long<P: Protocol>(&mut self, own: &mut P, Head { start, missing }: Head) {
+        let port = &mut self.port;
+        let is_plain = start.checksum_verified && !port.is_observed;
+        // A copy, since the protocols are lent the ring.
+        if let Some(headers) = start
+            .frame
+            .first_chunk::<128>()
+            .copied()
+            .filter(|_| is_plain)
+        {
+            let head = (&headers[..], missing + start.frame.len() - headers.len());
+            let mut is_taken = own.receive_long(port.now, head, &mut *port.ring);
+            (self.protocols).each_other(own, |it| {
+                is_taken = is_taken || it.receive_long(port.now, head, &mut *port.ring);
+            });
+            if is_taken {
+                return;
+            }
+        }
+        if let Some(whole) = port.ring.receive() {
+            // SAFETY: as in `next_head`.
+            let whole = unsafe { std::mem::transmute::<Received, Received>(whole) };
+            self.sort_whole(own, whole);
+        }
+    }
+
+    #[inline(always)]
+    fn sort_whole<P: Protocol>(&mut self, own: &mut P, received: Received) {
         let (now, port) = (self.port.now, &mut self.port);
-        let Some(received) = port.ring.receive() else {
-            return false;
-        };
-        let received = Received {
-            // SAFETY: the frame lies in the ring's buffers, and is ours until the ring is next asked for
-            // one or armed. Nothing below does either, or lends the ring to a protocol that has the frame.
-            frame: unsafe { &*std::ptr::from_ref(received.frame) },
-            checksum_verified: received.checksum_verified,
-        };
         if port.is_observed {
             stamping::take_observed(own, &mut self.protocols, port, received);
         } else if !own.receive(port.time_for(own, now), received) {
@@ -112,7 +260,6 @@ impl State {
                 is_taken = is_taken || it.receive(port.time_for(it, now), received);
             });
         }
-        true
     }
 
     /// Sends and announces whatever the lock's holder has caused.

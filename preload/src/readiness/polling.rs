@@ -59,6 +59,12 @@ impl Polling {
         (self.members.iter()).any(|member| member.role != Role::Standby)
     }
 
+    /// Whether it has one source, and a turn of the spin would poll that.
+    #[inline]
+    pub fn may_poll_alone(&self) -> bool {
+        matches!(&self.members[..], [only] if self.is_crowded || only.role != Role::Standby)
+    }
+
     /// One turn of the spin. May give the time.
     #[inline]
     pub fn poll(&self) -> Option<Instant> {

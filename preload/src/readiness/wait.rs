@@ -12,7 +12,7 @@ use super::{SourceSet, Sources};
 use crate::sys::outcome::{Outcome, Restart, Stop};
 use crate::sys::shared_futex::SharedFutex;
 use crate::sys::signals::WaitMask;
-use crate::sys::{self, cancel, thread};
+use crate::sys::{self, Instant, cancel, thread};
 
 /// How often a spinning thread looks at the kernel's descriptors.
 const KERNEL_PERIOD: Duration = Duration::from_micros(20);
@@ -29,6 +29,12 @@ pub trait Condition {
     /// Checks once. If it finds nothing, any later change on a source must wake the thread. It may
     /// skip the kernel's descriptors unless it is `thorough`.
     fn check(&mut self, thorough: bool) -> Outcome<Option<Self::Found>>;
+
+    /// Takes the place of a poll of its one source, unless it declines. Gives the time, and what it
+    /// has found without being woken.
+    fn spin(&mut self) -> Option<(Instant, Option<Self::Found>)> {
+        None
+    }
 
     fn sources(&self) -> SourceSet;
 
@@ -101,14 +107,10 @@ pub fn until<C: Condition>(
     let mut spinner = Spinner::new(start);
     let (mut now, mut kernel_due) = (start, start + KERNEL_PERIOD);
     let (mut thorough, mut has_slept) = (false, false);
-    loop {
+    let found = loop {
         if thread.waker.take_wake() | thorough {
             if let Some(found) = condition.check(std::mem::take(&mut thorough))? {
-                if !has_slept && now > start {
-                    spinner.succeed();
-                    (polling.sources()).for_each(|source| count(&source.counts().spin_hits));
-                }
-                return Ok(Some(found));
+                break found;
             }
             polling.join(sources, condition.sources());
         }
@@ -125,7 +127,13 @@ pub fn until<C: Condition>(
                 (kernel_due, thorough) = (now + KERNEL_PERIOD, condition.has_kernel_part());
             }
             thread.allow_pause();
-            now = polling.poll().unwrap_or_else(sys::now);
+            let spun = polling.may_poll_alone().then(|| condition.spin()).flatten();
+            let (time, found) =
+                spun.unwrap_or_else(|| (polling.poll().unwrap_or_else(sys::now), None));
+            now = time;
+            if let Some(found) = found {
+                break found;
+            }
         } else {
             (polling.sources()).for_each(|source| count(&source.counts().sleeps));
             let left = deadline.map(|deadline| deadline.saturating_duration_since(now));
@@ -145,5 +153,10 @@ pub fn until<C: Condition>(
             thorough = cancel::shielded(|| polling.sleep(thread, fds, limit))? || recheck.is_some();
             now = sys::now();
         }
+    };
+    if !has_slept && now > start {
+        spinner.succeed();
+        (polling.sources()).for_each(|source| count(&source.counts().spin_hits));
     }
+    Ok(Some(found))
 }

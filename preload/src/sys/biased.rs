@@ -78,7 +78,7 @@ impl<T> Biased<T> {
 
     #[inline(never)]
     fn lock_slowly(&self, me: &'static Holder) -> BiasedGuard<'_, T> {
-        let (mut streak, has_revoked) = self.acquire(me);
+        let (mut streak, has_revoked) = self.acquire(me, Mutex::lock_patiently);
         if has_revoked {
             streak.needed = streak.needed.map(|needed| needed.saturating_mul(STREAK));
         }
@@ -98,7 +98,7 @@ impl<T> Biased<T> {
         BiasedGuard {
             lock: self,
             me,
-            mutex: Some(self.acquire(me).0),
+            mutex: Some(self.acquire(me, Mutex::lock).0),
         }
     }
 
@@ -109,14 +109,18 @@ impl<T> Biased<T> {
     }
 
     /// Takes the mutex and ends any bias. Says whether the bias was another thread's.
-    fn acquire(&self, me: &'static Holder) -> (MutexGuard<'_, Streak>, bool) {
+    fn acquire<'a>(
+        &'a self,
+        me: &'static Holder,
+        wait: impl FnOnce(&'a Mutex<Streak>) -> MutexGuard<'a, Streak>,
+    ) -> (MutexGuard<'a, Streak>, bool) {
         assert!(
             me.holding.load(Relaxed) != self.address() && !ptr::eq(self.locker.load(Relaxed), me),
             "a thread took a lock that it already holds"
         );
         let mut streak = self.streak.try_lock().unwrap_or_else(|| {
             self.contenders.fetch_add(1, Relaxed);
-            let streak = self.streak.lock();
+            let streak = wait(&self.streak);
             self.contenders.fetch_sub(1, Relaxed);
             streak
         });

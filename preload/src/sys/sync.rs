@@ -27,6 +27,15 @@ impl<T> Mutex<T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Spins for about as long as two frames take to send, which costs less than a sleep and a wake-up.
+    pub fn lock_patiently(&self) -> MutexGuard<'_, T> {
+        let attempt = |_| {
+            (0..4).for_each(|_| std::hint::spin_loop());
+            self.try_lock()
+        };
+        (0..100).find_map(attempt).unwrap_or_else(|| self.lock())
+    }
+
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         match self.0.try_lock() {
             Ok(guard) => Some(guard),

@@ -35,7 +35,7 @@ use warmwire_host::stats::{self, Histogram};
 
 use crate::descriptors::{ENTRIES, File, Placeholders, Reason, Shortcut};
 use crate::lane::{Host, Lane};
-use crate::readiness::{SourceSet, Sources, Watches};
+use crate::readiness::{Change, SourceSet, Sources, Watches};
 use crate::sys::outcome::{Attempt, Outcome};
 use crate::sys::sync::{Arc, Mutex};
 use crate::transport::{Arrival, Event, Socket, Transport, Usage};
@@ -134,7 +134,7 @@ impl Tcp {
         rank
     }
 
-    /// Runs a fast path on the connection behind `fd`, with its lane locked and polled.
+    /// Runs a fast path on the connection behind `fd`, with its lane locked. `action` must poll it.
     #[inline(always)]
     fn follow(
         &self,
@@ -145,7 +145,7 @@ impl Tcp {
         let Some(lane) = self.lane(to.lane()) else {
             return Attempt::DECLINED;
         };
-        lane.with(
+        lane.with_lock_only(
             #[inline(always)]
             |locked| match ENTRIES.leads_to(fd, to) {
                 true => action(locked),
@@ -212,6 +212,18 @@ impl Transport for Tcp {
         ENTRIES
             .leads_to(fd, to)
             .then(|| locked.poll_and_wait(to.key()))
+    }
+
+    fn try_change_watch(&self, fd: RawFd, to: Shortcut, change: &Change) -> Option<Outcome<()>> {
+        // A frame that is still in the ring will tell the watch itself.
+        let mut locked = self.lane(to.lane())?.lock_only();
+        let (state, port) = locked.parts();
+        if !ENTRIES.leads_to(fd, to) || state.connections[to.key()].attributes.holders.is_some() {
+            return None;
+        }
+        let outcome = state.change_watch(port, to.key(), change);
+        locked.tidy_ready_lists();
+        Some(outcome.map_err(Into::into))
     }
 
     fn attach(&self, lane: &'static Lane) -> io::Result<()> {

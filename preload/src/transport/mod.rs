@@ -39,7 +39,7 @@ use warmwire_stack::Icmp;
 
 use crate::descriptors::{File, Reason, Shortcut};
 use crate::lane::{Host, Lane};
-use crate::readiness::{SourceSet, Watches};
+use crate::readiness::{Change, SourceSet, Watches};
 #[cfg(doc)]
 use crate::sys::outcome::Stop;
 use crate::sys::outcome::{Attempt, Outcome};
@@ -80,6 +80,11 @@ pub trait Transport: Any + Sync {
     /// Like [`try_send`](Self::try_send), for [`Socket::poll`]; `None` declines. It polls the
     /// socket's source unless that is in `polled`, and adds it.
     fn try_poll(&self, fd: RawFd, to: Shortcut, polled: &mut SourceSet) -> Option<u32>;
+
+    /// The same for [`Socket::change_watch`].
+    fn try_change_watch(&self, _fd: RawFd, _to: Shortcut, _change: &Change) -> Option<Outcome<()>> {
+        None
+    }
 
     /// Starts to use a new lane.
     fn attach(&self, lane: &'static Lane) -> io::Result<()>;

@@ -14,6 +14,7 @@ use warmwire_ring::Stamps;
 use super::{DatagramSocket, Receiving, SendPoints, Sending, StampReport, Timestamps, Transport};
 use crate::descriptors::{File, Reason};
 use crate::readiness::{Change, EpollSet, SourceSet, Watches};
+use crate::sys::Instant;
 use crate::sys::outcome::Outcome;
 use crate::sys::shared_futex::SharedFutex;
 use crate::sys::sync::Arc;
@@ -55,6 +56,12 @@ pub trait Socket: Send + Sync {
 
     fn receive(&self, request: &mut Receiving) -> Outcome<Option<Blocked>>;
 
+    /// For a thread that waits in [`receive`](Self::receive): polls the socket's one source, and has
+    /// the next bytes go straight into `buffer`. Gives the time and their count, or declines.
+    fn spin(&self, _buffer: &mut [u8]) -> Option<(Instant, usize)> {
+        None
+    }
+
     /// How many bytes [`send`](Self::send) would take now, at least. `usize::MAX` if only the kernel knows.
     fn send_room(&self) -> Outcome<usize>;
 
@@ -66,6 +73,11 @@ pub trait Socket: Send + Sync {
     /// Serves a whole `sendfile` without a copy, or declines.
     fn send_file(&self, _file: RawFd, _start: u64, _count: usize) -> Option<Outcome<usize>> {
         None
+    }
+
+    /// Sends exactly this part of a file, with one copy and without waiting, or declines.
+    fn send_cached(&self, _file: RawFd, _start: u64, _len: usize) -> bool {
+        false
     }
 
     /// Sends what `source` puts in `buffer`, which is first cut to what is sure to be taken.

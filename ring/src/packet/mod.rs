@@ -16,14 +16,15 @@ mod splitter;
 mod transmit;
 mod virtio;
 
+use std::io::IoSliceMut;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use crate::error::{Context, Obstacle};
 use crate::steering::Counted;
 use crate::{
-    Backend, Capabilities, Counters, HardwareStamps, Interface, Opened, Outgoing, Received, Ring,
-    RingDescriptors, RingFailure, RingSize, Stamps, frame,
+    Backend, Capabilities, Counters, HardwareStamps, Head, Interface, Opened, Outgoing, Received,
+    Ring, RingDescriptors, RingFailure, RingSize, Stamps, frame,
 };
 pub use diversion::Diversion;
 use diversion::Inlet;
@@ -124,6 +125,36 @@ impl PacketRing {
         }
         Some(receive::deliver(bytes, &mut self.counters))
     }
+
+    #[inline(never)]
+    fn receive_any_head(&mut self) -> Option<Head<'_>> {
+        let is_direct =
+            self.inlet.is_none() && !self.splitter.has_more() && !self.sieve.is_needed();
+        match is_direct && self.receiver.is_next_long() {
+            true => self.receiver.long_head(),
+            false => self.receive_any().map(Head::from),
+        }
+    }
+
+    /// The next frame if it needs no special care, and otherwise what `unusual` gives.
+    #[inline(always)]
+    fn next<'a, T: From<Received<'a>>>(
+        &'a mut self,
+        unusual: impl FnOnce(&'a mut Self) -> Option<T>,
+    ) -> Option<T> {
+        if self.splitter.has_more() || self.sieve.is_needed() {
+            return unusual(self);
+        }
+        if !self.receiver.has_next() {
+            return None;
+        }
+        if self.inlet.is_some() || !self.receiver.is_next_plain() {
+            return unusual(self);
+        }
+        // SAFETY: both were just checked.
+        let bytes = unsafe { self.receiver.take_plain() };
+        Some(receive::deliver(bytes, &mut self.counters).into())
+    }
 }
 
 impl Ring for PacketRing {
@@ -139,18 +170,15 @@ impl Ring for PacketRing {
     }
 
     fn receive(&mut self) -> Option<Received<'_>> {
-        if self.splitter.has_more() || self.sieve.is_needed() {
-            return self.receive_any();
-        }
-        if !self.receiver.has_next() {
-            return None;
-        }
-        if self.inlet.is_some() || !self.receiver.is_next_plain() {
-            return self.receive_any();
-        }
-        // SAFETY: both were just checked.
-        let bytes = unsafe { self.receiver.take_plain() };
-        Some(receive::deliver(bytes, &mut self.counters))
+        self.next(Self::receive_any)
+    }
+
+    fn receive_head(&mut self) -> Option<Head<'_>> {
+        self.next(Self::receive_any_head)
+    }
+
+    fn scatter(&mut self, skip: usize, parts: &mut [IoSliceMut]) -> bool {
+        (self.receiver).scatter(&self.socket, skip, parts, &mut self.counters)
     }
 
     fn loses_merged_datagrams(&self) -> bool {

@@ -4,19 +4,20 @@
 //! by GRO or a veth peer) leaves its head in a slot marked `TP_STATUS_COPY` and waits whole on the
 //! socket's queue. The kernel takes slot and queue position under one lock, so the order agrees.
 
+use std::io::IoSliceMut;
 use std::num::NonZeroU64;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::io::{Errno, Result};
-use rustix::net::RecvFlags;
+use rustix::net::{RecvAncillaryBuffer, RecvFlags};
 
 use super::sieve::Sieve;
 use super::socket::Socket;
 use super::virtio;
 use crate::mapping::Mapping;
-use crate::{Counters, Received, Stamps, frame};
+use crate::{Counters, Head, MOST_SCATTERED, Received, Stamps, frame};
 
 /// 76 bytes of headers and a 1514-byte frame. An odd number of cache lines spreads the slots'
 /// first lines, which are all that small frames touch, over the whole cache.
@@ -136,6 +137,63 @@ impl Receiver {
         }
     }
 
+    /// Whether the next frame is TCP, and waits whole on the socket's queue.
+    pub fn is_next_long(&self) -> bool {
+        self.long_head().is_some()
+    }
+
+    /// The start of such a frame, which stays the next one.
+    pub fn long_head(&self) -> Option<Head<'_>> {
+        const WAITING: u32 = libc::TP_STATUS_USER | libc::TP_STATUS_COPY;
+        if self.cursor.status().load(Ordering::Acquire) & WAITING != WAITING {
+            return None;
+        }
+        // SAFETY: a filled slot stays ours until it has been taken and released.
+        let (slot, bytes) = unsafe { (self.cursor.0.read(), contents(self.cursor)) };
+        let (header, frame) = bytes.split_at(virtio::HEADER);
+        let missing = slot.tp_len.saturating_sub(slot.tp_snaplen) as usize;
+        let start = Received {
+            frame,
+            checksum_verified: virtio::checksum_verified(header),
+        };
+        (frame::protocol(frame) == Some(frame::TCP) && missing > 0)
+            .then_some(Head { start, missing })
+    }
+
+    /// See [`Ring::scatter`](crate::Ring::scatter).
+    pub fn scatter(
+        &mut self,
+        socket: &Socket,
+        skip: usize,
+        parts: &mut [IoSliceMut],
+        counters: &mut Counters,
+    ) -> bool {
+        let mut skipped = [0; virtio::HEADER + 128];
+        let Some(skipped) = skipped.get_mut(..virtio::HEADER + skip) else {
+            return false;
+        };
+        if parts.len() > MOST_SCATTERED || !self.is_next_long() {
+            return false;
+        }
+        self.take();
+        let count = 1 + parts.len();
+        let mut targets = std::iter::once(skipped).chain(parts.iter_mut().map(|part| &mut **part));
+        let mut all: [_; 1 + MOST_SCATTERED] =
+            std::array::from_fn(|_| IoSliceMut::new(targets.next().unwrap_or_default()));
+        let room = all.iter().map(|part| part.len()).sum();
+        let len = dequeue(|flags| {
+            let no_control = &mut RecvAncillaryBuffer::default();
+            rustix::net::recvmsg(socket.descriptor(), &mut all[..count], no_control, flags)
+                .map(|message| message.bytes)
+        });
+        let Some(len) = len.filter(|&len| len >= room) else {
+            counters.receive_drops += 1;
+            return false;
+        };
+        counters.count_received(len - virtio::HEADER);
+        true
+    }
+
     /// Fetches the frame that did not fit in `slot`, or else goes on to the following ones.
     #[inline(never)]
     fn next_after_long(
@@ -238,14 +296,18 @@ impl Receiver {
     fn fetch_long_frame(&mut self, socket: &Socket, room: usize) -> Option<usize> {
         // SAFETY: the kernel touches this memory only during the call below.
         let buffer = unsafe { self.long_frame.bytes_mut(0, room) };
-        let flags = RecvFlags::DONTWAIT | RecvFlags::TRUNC;
-        loop {
-            match rustix::net::recv(socket.descriptor(), &mut *buffer, flags) {
-                // A link that went down is reported once, in place of the frame.
-                Err(Errno::NETDOWN) => {}
-                Ok((_, len @ virtio::HEADER..=LONG_FRAME)) => return Some(len),
-                _ => return None,
-            }
+        dequeue(|flags| Ok(rustix::net::recv(socket.descriptor(), &mut *buffer, flags)?.1))
+            .filter(|&len| len <= LONG_FRAME)
+    }
+}
+
+/// Has `receive` take exactly one frame off the socket's queue, and gives its whole length.
+fn dequeue(mut receive: impl FnMut(RecvFlags) -> Result<usize>) -> Option<usize> {
+    loop {
+        match receive(RecvFlags::DONTWAIT | RecvFlags::TRUNC) {
+            // A link that went down is reported once, in place of the frame.
+            Err(Errno::NETDOWN) => {}
+            outcome => return outcome.ok().filter(|&len| len >= virtio::HEADER),
         }
     }
 }

@@ -1,10 +1,14 @@
 //! A sparse run of bytes that is written anywhere and consumed from the front.
 
 use std::collections::VecDeque;
+use std::io::IoSliceMut;
 use std::ops::Range;
 
 use super::pool::{PAGE, Page, Pool, Priority};
 use crate::lazy::Lazy;
+
+/// Enough for 128 KiB, wherever they start.
+const MOST_FILLED: usize = 33;
 
 /// Its owner knows which bytes were written. Small messages only ever touch `first`.
 #[derive(Default)]
@@ -52,16 +56,7 @@ impl Pages {
         let mut done = 0;
         while done < bytes.len() {
             let (index, start) = ((at + done) / PAGE, (at + done) % PAGE);
-            let slot = match index {
-                0 => &mut self.first,
-                _ => {
-                    let rest = self.rest.make();
-                    while rest.len() < index {
-                        rest.push_back(None);
-                    }
-                    &mut rest[index - 1]
-                }
-            };
+            let slot = self.slot(index);
             if slot.is_none() {
                 // Only the first page of a long write is needed for progress, so only it gets the
                 // priority.
@@ -74,6 +69,51 @@ impl Pages {
             done += len;
         }
         done
+    }
+
+    #[inline(always)]
+    fn slot(&mut self, index: usize) -> &mut Option<Page> {
+        if index == 0 {
+            return &mut self.first;
+        }
+        let rest = self.rest.make();
+        while rest.len() < index {
+            rest.push_back(None);
+        }
+        &mut rest[index - 1]
+    }
+
+    /// Lends `fill` the room for `part`, page by page, if the pool can spare all of it.
+    pub fn fill<R>(
+        &mut self,
+        pool: &mut Pool,
+        part: Range<usize>,
+        fill: impl FnOnce(&mut [IoSliceMut]) -> R,
+    ) -> Option<R> {
+        let head = usize::from(self.head);
+        let (mut at, end) = (head + part.start, head + part.end);
+        let indices = at / PAGE..end.div_ceil(PAGE);
+        if indices.len() > MOST_FILLED || pool.available(Priority::Backlog) < indices.len() * PAGE {
+            return None;
+        }
+        for index in indices.clone() {
+            let slot = self.slot(index);
+            if slot.is_none() {
+                *slot = Some(pool.take(Priority::Backlog)?);
+            }
+        }
+        let rest = self.rest.get_mut().into_iter().flat_map(|rest| {
+            rest.range_mut(indices.start.saturating_sub(1)..indices.end.saturating_sub(1))
+        });
+        let first = Some(&mut self.first).filter(|_| indices.start == 0);
+        let mut pieces = first.into_iter().chain(rest).flatten().map(|page| {
+            let (start, len) = (at % PAGE, (PAGE - at % PAGE).min(end - at));
+            at += len;
+            &mut page.bytes[start..start + len]
+        });
+        let mut room: [_; MOST_FILLED] =
+            std::array::from_fn(|_| IoSliceMut::new(pieces.next().unwrap_or_default()));
+        Some(fill(&mut room[..indices.len()]))
     }
 
     /// Calls `copy` with each piece of `to`, its position, and the bytes that belong there.

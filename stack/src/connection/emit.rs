@@ -33,7 +33,7 @@ impl Connection {
     }
 
     #[inline(always)]
-    pub(super) fn write_data(
+    pub(super) fn write_headers(
         &mut self,
         shared: &mut Shared,
         now: Instant,
@@ -53,6 +53,19 @@ impl Connection {
         tx.identification = tx.identification.wrapping_add(segments);
         self.totals.segments_out = self.totals.segments_out.wrapping_add(1);
         self.totals.bytes_sent += u64::from(piece.len);
+        Some(layout)
+    }
+
+    #[inline(always)]
+    pub(super) fn write_data(
+        &mut self,
+        shared: &mut Shared,
+        now: Instant,
+        frame: &mut [u8],
+        piece: Piece,
+    ) -> Option<Transmit> {
+        let layout = self.write_headers(shared, now, frame, piece)?;
+        let tx = &self.tx;
         let offset = (piece.start - tx.unacknowledged) as usize;
         let payload = &mut frame[layout.header_len..layout.len];
         if layout.segment_size.is_some() && shared.offloads.gather {

@@ -5,7 +5,7 @@ use super::{Connection, Due};
 use crate::congestion::INITIAL_WINDOW;
 use crate::sequence::{Seq, Span};
 use crate::shared::Shared;
-use crate::wire::{Flags, HEADROOM};
+use crate::wire::{Flags, HEADROOM, Sum, Template};
 use crate::{Fin, Instant, Phase, Transmit};
 
 /// The longest frame whose lengths fit the IP header and that Linux's drivers take whole.
@@ -30,18 +30,23 @@ impl Connection {
     /// Whether all there is to send is one small segment, and nothing stands in its way.
     #[inline(always)]
     pub fn has_small_message(&self, now: Instant, space: usize) -> bool {
+        self.transmitting && self.is_way_clear(now, self.tx.unsent, self.tx.buffered, space)
+    }
+
+    /// The same, were `unsent` bytes to end a send buffer of `buffered`.
+    #[inline(always)]
+    fn is_way_clear(&self, now: Instant, unsent: u32, buffered: u32, space: usize) -> bool {
         let tx = &self.tx;
-        self.transmitting
-            && (1..tx.mss).contains(&tx.unsent)
+        (1..tx.mss).contains(&unsent)
             && (self.due - Due::ACK).is_empty()
             && !self.loss.slow_path
             && tx.fin == Fin::None
             && self.path.given.next_hop.is_some()
             && !self.holds_runt()
-            && tx.buffered <= tx.window
+            && buffered <= tx.window
             // Beyond half of the window, its use must be noted.
             && self.board.outstanding < self.window.size / 2
-            && tx.unsent as usize + HEADROOM <= space
+            && unsent as usize + HEADROOM <= space
             && (self.window.size <= INITIAL_WINDOW || !self.has_idled(now))
     }
 
@@ -54,6 +59,35 @@ impl Connection {
     ) -> Option<Transmit> {
         let piece = self.commit(shared, now, self.tx.unsent, 1, false);
         self.write_data(shared, now, frame, piece)
+    }
+
+    /// Queues `bytes` and makes a frame of them in one step, if they would leave at once and alone.
+    #[inline(always)]
+    pub fn send_small_message(
+        &mut self,
+        shared: &mut Shared,
+        now: Instant,
+        bytes: &[u8],
+        frame: &mut [u8],
+    ) -> Option<Transmit> {
+        let len = u32::from(u16::try_from(bytes.len()).ok()?);
+        if self.tx.unsent != 0
+            || !self.is_way_clear(now, len, self.tx.buffered + len, frame.len())
+            || !self.store_whole(shared, bytes)
+        {
+            return None;
+        }
+        self.count_written(bytes.len(), false);
+        let piece = self.commit(shared, now, len, 1, false);
+        let layout = self.write_headers(shared, now, frame, piece)?;
+        let payload = &mut frame[layout.header_len..layout.len];
+        if shared.offloads.checksum {
+            payload.copy_from_slice(bytes);
+        } else {
+            let sum = Sum::default().copy(0, payload, bytes);
+            Template::finish(frame, &layout, sum);
+        }
+        Some(layout)
     }
 
     #[inline(always)]

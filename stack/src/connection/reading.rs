@@ -74,8 +74,18 @@ impl Connection {
         } else {
             self.rx.pages.advance(&mut shared.pool, len as usize);
         }
+        self.after_reading(shared, now, len);
+    }
+
+    #[inline(always)]
+    pub(super) fn after_reading(&mut self, shared: &mut Shared, now: Instant, len: u32) {
         self.tune_receive_buffer(shared, now, len);
         self.update_window(shared);
+    }
+
+    #[inline(always)]
+    pub fn has_unread(&self) -> bool {
+        self.rx.unread > 0
     }
 
     /// The low-water mark does not hold when no more can arrive until the program reads.

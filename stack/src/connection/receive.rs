@@ -1,5 +1,7 @@
 //! Taking in payload and FIN, in order or not, and reporting gaps and duplicates.
 
+use std::io::IoSliceMut;
+
 use super::window::Tuning;
 use super::{Connection, Due};
 use crate::buffer::{Pages, Priority, Reassembly};
@@ -79,13 +81,33 @@ impl Receiver {
         };
         (self.pages).write(&mut shared.pool, priority, self.unread as usize, bytes) as u32
     }
+
+    /// Has `fill` store the next `len` bytes. False if that fails, or there is no room for them all.
+    pub fn fill_next(
+        &mut self,
+        shared: &mut Shared,
+        len: usize,
+        fill: impl FnOnce(&mut [IoSliceMut]) -> bool,
+    ) -> bool {
+        let start = self.unread as usize;
+        let is_filled = (self.pages).fill(&mut shared.pool, start..start + len, fill) == Some(true);
+        if !is_filled && self.unread == 0 {
+            self.pages.clear(&mut shared.pool);
+        }
+        is_filled
+    }
 }
 
 impl Connection {
     #[inline(always)]
     pub(super) fn advance_receiver(&mut self, len: u32) {
-        self.rx.next += len;
         self.rx.unread += len;
+        self.count_received(len);
+    }
+
+    #[inline(always)]
+    pub(super) fn count_received(&mut self, len: u32) {
+        self.rx.next += len;
         self.totals.bytes_received += u64::from(len);
     }
 

@@ -1,7 +1,7 @@
 //! The program's side of sending, and the send buffer's size: Linux's `tcp_sendmsg`.
 
 use std::collections::VecDeque;
-use std::io::IoSlice;
+use std::io::{IoSlice, IoSliceMut};
 
 use super::Connection;
 use crate::buffer::{Pages, Priority};
@@ -123,14 +123,41 @@ impl Connection {
     /// Queues all of `bytes`, or none.
     #[inline(always)]
     pub fn send_whole(&mut self, shared: &mut Shared, bytes: &[u8], more: bool) -> bool {
-        let (pool, offset) = (&mut shared.pool, self.tx.buffered as usize);
-        let fits = self.may_send()
-            && (1..=self.room()).contains(&bytes.len())
-            && self.tx.pages.write(pool, Priority::Backlog, offset, bytes) == bytes.len();
+        let fits = self.store_whole(shared, bytes);
         if fits {
             self.on_written(shared, bytes.len(), more);
         }
         fits
+    }
+
+    /// Puts `bytes` behind the send buffer's, where they do not count yet.
+    #[inline(always)]
+    pub(super) fn store_whole(&mut self, shared: &mut Shared, bytes: &[u8]) -> bool {
+        let (pool, offset) = (&mut shared.pool, self.tx.buffered as usize);
+        self.may_send()
+            && (1..=self.room()).contains(&bytes.len())
+            && self.tx.pages.write(pool, Priority::Backlog, offset, bytes) == bytes.len()
+    }
+
+    /// Queues what `source` puts in the room for up to `most` bytes. `None` if there is not room
+    /// for that many just now.
+    pub fn send_from<E>(
+        &mut self,
+        shared: &mut Shared,
+        most: usize,
+        source: impl FnOnce(&mut [IoSliceMut]) -> Result<usize, E>,
+    ) -> Option<Result<usize, E>> {
+        if !self.may_send() || !(1..=self.room()).contains(&most) {
+            return None;
+        }
+        let start = self.tx.buffered as usize;
+        let outcome = (self.tx.pages).fill(&mut shared.pool, start..start + most, source);
+        match outcome {
+            Some(Ok(len @ 1..)) => self.on_written(shared, len.min(most), false),
+            _ if start == 0 => self.tx.pages.clear(&mut shared.pool),
+            _ => {}
+        }
+        outcome
     }
 
     #[inline(never)]
@@ -171,10 +198,15 @@ impl Connection {
 
     #[inline(always)]
     fn on_written(&mut self, shared: &mut Shared, len: usize, more: bool) {
+        self.count_written(len, more);
+        self.want_transmit(shared);
+    }
+
+    #[inline(always)]
+    pub(super) fn count_written(&mut self, len: usize, more: bool) {
         self.tx.buffered += len as u32;
         self.tx.unsent += len as u32;
         self.tx.more = more;
-        self.want_transmit(shared);
     }
 
     #[inline(always)]

@@ -1,5 +1,6 @@
 //! The stack: its tables, and the calls that the outside makes.
 
+mod direct;
 mod drive;
 mod input;
 mod lifecycle;

@@ -20,7 +20,10 @@ impl Stack {
     }
 
     #[inline(always)]
-    fn held_mut(&mut self, id: ConnectionId) -> Result<(&mut Connection, &mut Shared), IoError> {
+    pub(super) fn held_mut(
+        &mut self,
+        id: ConnectionId,
+    ) -> Result<(&mut Connection, &mut Shared), IoError> {
         match self.connections.get_mut(id.index()) {
             Some(found) if found.owner == Owner::Program => Ok((found, &mut self.shared)),
             _ => Err(IoError::NotConnected),

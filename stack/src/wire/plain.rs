@@ -19,6 +19,12 @@ impl<'a> Plain<'a> {
     /// Sets `verified` if it had to check the TCP checksum, so that nobody does so again.
     #[inline(always)]
     pub fn parse(frame: &'a [u8], verified: &mut bool) -> Option<(Key, Self)> {
+        Self::parse_head(frame, 0, verified)
+    }
+
+    /// The same for a frame whose last bytes are `missing`. Its checksum must have been verified.
+    #[inline(always)]
+    pub fn parse_head(frame: &'a [u8], missing: usize, verified: &mut bool) -> Option<(Key, Self)> {
         let start = frame.first_chunk::<54>()?;
         let (remote, local, tcp);
         if field::<12, 3, 54>(start) == [IPV4[0], IPV4[1], 0x45] {
@@ -29,14 +35,14 @@ impl<'a> Plain<'a> {
                 return None;
             }
             let len = usize::from(u16::from_be_bytes(field::<2, 2, 20>(&ip)));
-            tcp = frame.get(ETHERNET + 20..ETHERNET + len)?;
+            tcp = frame.get(ETHERNET + 20..(ETHERNET + len).checked_sub(missing)?)?;
             remote = Address::v4(field::<12, 4, 20>(&ip));
             local = Address::v4(field::<16, 4, 20>(&ip));
         } else {
             let ip = field::<ETHERNET, 40, 54>(start);
             let usual = ip[0] >> 4 == 6 && ip[6] == TCP && ip[1] & 0x30 != 0x30;
             let len = usize::from(u16::from_be_bytes(field::<4, 2, 40>(&ip)));
-            tcp = frame.get(54..54 + len)?;
+            tcp = frame.get(54..(54 + len).checked_sub(missing)?)?;
             remote = Address::v6(field::<8, 16, 40>(&ip));
             local = Address::v6(field::<24, 16, 40>(&ip));
             if field::<12, 2, 54>(start) != IPV6 || !usual || !local.is_v6() {
@@ -47,7 +53,7 @@ impl<'a> Plain<'a> {
         if Flags::from_bits_retain(header[13]) - Flags::PSH != Flags::ACK {
             return None;
         }
-        *verified = *verified || is_intact(remote, local, tcp);
+        *verified = *verified || (missing == 0 && is_intact(remote, local, tcp));
         let ports = u32::from_be_bytes(field::<0, 4, 20>(header));
         verified.then_some((
             Key {

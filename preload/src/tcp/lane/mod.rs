@@ -74,8 +74,8 @@ impl TcpLane {
     }
 
     #[inline(always)]
-    pub fn with<R>(&self, action: impl FnOnce(&mut Locked) -> R) -> R {
-        self.attached.with(action)
+    pub fn with_lock_only<R>(&self, action: impl FnOnce(&mut Locked) -> R) -> R {
+        self.attached.with_lock_only(action)
     }
 
     #[inline(always)]

@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 use warmwire_host::network::Route;
-use warmwire_ring::{ETHERNET_HEADER, Outgoing, Received, Stamps};
+use warmwire_ring::{ETHERNET_HEADER, Outgoing, Received, Ring, Stamps};
 use warmwire_stack::{
     Config, ConnectionId, Event, Flow, ListenerId, MacAddress, Offloads, Options, Readiness, Stack,
-    Verdict,
+    Transmit, Verdict,
 };
 
 use super::accept_queues::AcceptQueues;
@@ -329,13 +329,25 @@ impl State {
         if !self.stack.wants_transmit() {
             return None;
         }
-        let frame = self.stack.poll_transmit(port.now, port.ring.reserve()?)?;
-        Some(Outgoing {
-            len: frame.len,
-            tcp_offset: frame.tcp_offset,
-            header_len: frame.header_len,
-            segment_size: frame.segment_size,
-        })
+        (self.stack.poll_transmit(port.now, port.ring.reserve()?)).map(outgoing)
+    }
+
+    /// Sends a lone small message at once, or declines.
+    #[inline(always)]
+    pub fn send_frame(&mut self, port: &mut Port, id: ConnectionId, bytes: &[u8]) -> bool {
+        if port.batch.is_open() || port.is_observed || self.stack.wants_transmit() {
+            return false;
+        }
+        let room = port.ring.reserve();
+        let frame = room.and_then(|room| self.stack.send_frame(port.now, id, bytes, room));
+        (frame.map(|frame| port.ring.commit_and_flush(outgoing(frame)))).is_some()
+    }
+
+    /// Tells a connection's watches of bytes that went straight to a reader, as the kernel would.
+    #[inline(always)]
+    pub fn note_read_directly(&mut self, port: &mut Port, key: u32) {
+        let target = self.target(key);
+        (self.connections[key].attributes.watches).notify(target, READABLE, &mut port.waiting);
     }
 
     #[inline(always)]
@@ -371,6 +383,10 @@ impl Protocol for State {
             } => self.open(now, frame, listener, flow, source_mac),
         }
         true
+    }
+
+    fn receive_long(&mut self, now: Instant, head: (&[u8], usize), ring: &mut dyn Ring) -> bool {
+        (self.stack).handle_head(now, head, |skip, room| ring.scatter(skip, room))
     }
 
     fn receive_stamped(
@@ -454,6 +470,16 @@ impl Protocol for State {
         let connection = self.connections.get(key)?;
         let events = events_of(&mut self.stack, connection);
         Some((&mut connection.attributes.watches, events))
+    }
+}
+
+#[inline(always)]
+fn outgoing(frame: Transmit) -> Outgoing {
+    Outgoing {
+        len: frame.len,
+        tcp_offset: frame.tcp_offset,
+        header_len: frame.header_len,
+        segment_size: frame.segment_size,
     }
 }
 

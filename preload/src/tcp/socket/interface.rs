@@ -16,6 +16,7 @@ use super::{
 };
 use crate::descriptors::{Entry, File, Reason};
 use crate::readiness::{Change, EpollSet, READABLE, SourceSet, Watches};
+use crate::sys::Instant;
 use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::sync::Arc;
@@ -66,6 +67,14 @@ impl Socket for TcpSocket {
 
     fn receive(&self, request: &mut Receiving) -> Outcome<Option<Blocked>> {
         transfer::receive(self, request)
+    }
+
+    fn spin(&self, buffer: &mut [u8]) -> Option<(Instant, usize)> {
+        transfer::spin(self, buffer)
+    }
+
+    fn send_cached(&self, file: RawFd, start: u64, len: usize) -> bool {
+        (self.connected()).is_ok_and(|it| transfer::send_cached(it, file, start, len))
     }
 
     fn send_room(&self) -> Outcome<usize> {

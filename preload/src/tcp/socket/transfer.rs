@@ -2,21 +2,27 @@
 
 use std::ffi::c_int;
 use std::io::{IoSlice, IoSliceMut, Read};
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use libc::{
     MSG_DONTWAIT, MSG_EOR, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB,
     MSG_ZEROCOPY,
 };
-use rustix::io::{Errno, Result as IoResult};
-use warmwire_stack::{Failure, IoError, ReadMode, Readiness, Stack};
+use rustix::io::{Errno, ReadWriteFlags, Result as IoResult, preadv2};
+use warmwire_stack::{ConnectionId, Failure, IoError, ReadMode, Readiness, Stack};
 
 use super::{Carried, Connected, TcpSocket};
-use crate::descriptors::Reason;
+use crate::descriptors::{Entry, Reason};
+use crate::lane::Reader;
 use crate::readiness::SourceSet;
 use crate::sys::outcome::{Attempt, Outcome, Stop};
-use crate::tcp::lane::Locked;
+use crate::sys::{Instant, kernel};
+use crate::tcp::lane::{Locked, State};
 use crate::transport::{Blocked, Receiving, Sending};
+
+/// What the fast path of a send leaves to the general one.
+const UNUSUAL: c_int = MSG_OOB | MSG_FASTOPEN | MSG_EOR | MSG_ZEROCOPY;
 
 pub fn errno(failure: Failure) -> Errno {
     Errno::from_raw_os_error(failure.errno())
@@ -66,10 +72,23 @@ fn before_write(locked: &mut Locked, more: bool) {
 /// The fast path: everything fits in the send buffer.
 #[inline(always)]
 pub fn try_send(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int) -> Attempt {
+    locked.poll_unless_fresh();
+    let (state, port) = locked.parts();
+    if let [buffer] = buffers
+        && flags & (UNUSUAL | MSG_MORE) == 0
+        && state.send_frame(port, state.connections[key].fast_send_id, buffer)
+    {
+        return Attempt::moved(buffer.len());
+    }
+    try_queue(locked, key, buffers, flags)
+}
+
+#[inline(never)]
+fn try_queue(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int) -> Attempt {
     let (id, more) = (locked.connections[key].fast_send_id, flags & MSG_MORE != 0);
     before_write(locked, more);
     match buffers {
-        _ if flags & (MSG_OOB | MSG_FASTOPEN | MSG_EOR | MSG_ZEROCOPY) != 0 => Attempt::DECLINED,
+        _ if flags & UNUSUAL != 0 => Attempt::DECLINED,
         [buffer] if locked.stack.send_whole(id, buffer, more) => Attempt::moved(buffer.len()),
         _ => try_send_part(locked, key, buffers, more),
     }
@@ -111,14 +130,74 @@ pub fn try_receive(
     buffers: &mut [IoSliceMut],
     flags: c_int,
 ) -> Attempt {
-    let (state, port) = locked.parts();
-    let connection = &state.connections[key];
-    let options = connection.attributes.options.as_ref();
+    let connection = &locked.connections[key];
+    let (id, options) = (connection.id, connection.attributes.options.as_ref());
     if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) != 0
         || options.is_some_and(|options| options.stack.receive_low_water > 1)
     {
         return Attempt::DECLINED;
     }
+    let [buffer] = buffers else {
+        locked.poll();
+        return try_dequeue(locked, key, buffers, flags);
+    };
+    let Some((count, has_more)) = locked.poll_and_read(reader(id, buffer)) else {
+        return try_dequeue(locked, key, buffers, flags);
+    };
+    let (state, port) = locked.parts();
+    state.note_read_directly(port, key);
+    match has_more {
+        true => Attempt::moved(count + read_more(locked, id, &mut buffer[count..])),
+        false => Attempt::moved(count),
+    }
+}
+
+#[inline(always)]
+fn reader(id: ConnectionId, buffer: &mut [u8]) -> impl Reader<State> {
+    #[inline(always)]
+    move |state: &mut State, now, frame: (&[u8], &mut bool)| {
+        state.stack.read_frame(now, id, frame, buffer)
+    }
+}
+
+/// A call that has bytes to report leaves an error to the next one.
+#[inline(never)]
+fn read_more(locked: &mut Locked, id: ConnectionId, rest: &mut [u8]) -> usize {
+    let (State { stack, .. }, port) = locked.parts();
+    match stack.queued(id).unread {
+        0 => 0,
+        _ => (stack.receive(
+            port.now,
+            id,
+            &mut [IoSliceMut::new(rest)],
+            ReadMode::Consume,
+        ))
+        .unwrap_or(0),
+    }
+}
+
+/// One turn of a waiting reader's spin.
+#[inline(always)]
+pub fn spin(socket: &TcpSocket, buffer: &mut [u8]) -> Option<(Instant, usize)> {
+    let entry @ Entry::Connected(to) = socket.file.entry() else {
+        return None;
+    };
+    let lane = (socket.tcp.lane(to.lane())).filter(|lane| !lane.is_contended())?;
+    lane.with_lock_only(|locked| {
+        let id = (socket.file.entry() == entry).then(|| locked.connections[to.key()].id)?;
+        let count = locked.spin_and_read(reader(id, buffer));
+        let (state, port) = locked.parts();
+        if count.is_some() {
+            state.note_read_directly(port, to.key());
+        }
+        Some((port.now, count.unwrap_or(0)))
+    })
+}
+
+#[inline(never)]
+fn try_dequeue(locked: &mut Locked, key: u32, buffers: &mut [IoSliceMut], flags: c_int) -> Attempt {
+    let (state, port) = locked.parts();
+    let connection = &state.connections[key];
     let may_wait = || flags & MSG_DONTWAIT == 0 && !connection.attributes.file.is_nonblocking();
     match (state.stack).receive(port.now, connection.id, buffers, ReadMode::Consume) {
         Ok(count @ 1..) => Attempt::moved(count),
@@ -222,6 +301,22 @@ fn receive_some(connected: &mut Connected, request: &mut Receiving) -> Outcome<b
         Err(IoError::WouldBlock) => Ok(false),
         Err(error) => Err(stop(error)),
     }
+}
+
+/// Reads a part of a file straight into the send buffer, if all of it fits and is in the page cache.
+pub(super) fn send_cached(mut connected: Connected, file: RawFd, start: u64, len: usize) -> bool {
+    let id = connected.connection().fast_send_id;
+    // The lane is locked, so the read must not wait for a disk.
+    let read = |room: &mut [IoSliceMut]| match preadv2(
+        kernel::borrow(file),
+        room,
+        start,
+        ReadWriteFlags::NOWAIT,
+    ) {
+        Ok(count) if count == len => Ok(count),
+        _ => Err(()),
+    };
+    matches!(connected.locked.stack.send_from(id, len, read), Some(Ok(_)))
 }
 
 pub(super) fn send_from(

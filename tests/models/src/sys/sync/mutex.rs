@@ -36,6 +36,10 @@ impl<T> Mutex<T> {
         self.guard(self.lock.get_or_init(Default::default).lock().ok())
     }
 
+    pub fn lock_patiently(&self) -> MutexGuard<'_, T> {
+        self.lock()
+    }
+
     pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
         let lock = self.lock.get_or_init(Default::default).try_lock().ok()?;
         Some(self.guard(Some(lock)))
