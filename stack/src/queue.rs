@@ -26,6 +26,11 @@ impl Queue {
         self.first == NONE
     }
 
+    #[inline(always)]
+    pub fn are_empty(one: &Self, other: &Self) -> bool {
+        one.first & other.first == NONE
+    }
+
     /// Beyond every slab if the queue is empty.
     #[inline(always)]
     pub fn first(&self) -> usize {

@@ -51,10 +51,8 @@ pub fn try_receive_one(fd: RawFd, buffer: &mut [u8], flags: c_int) -> Attempt {
 
 #[inline(always)]
 fn tcp_shortcut(fd: RawFd) -> Option<(&'static Process, Shortcut)> {
-    match ENTRIES.get(fd) {
-        Entry::Connected(to) if to.transport() == Process::TCP => Some((Process::current()?, to)),
-        _ => None,
-    }
+    let to = ENTRIES.stream_shortcut(fd, Process::TCP)?;
+    Some((Process::current()?, to))
 }
 
 /// The fast path alone. It is not for a `vfork` child.

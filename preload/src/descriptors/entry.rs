@@ -117,6 +117,13 @@ impl Entries {
         self.word(fd) & DATAGRAM != 0
     }
 
+    /// The shortcut of a stream that this transport carries.
+    #[inline(always)]
+    pub fn stream_shortcut(&self, fd: RawFd, transport: u8) -> Option<Shortcut> {
+        let word = self.word(fd);
+        (word & 0xffff == Shortcut::new(transport, 0, 0).0).then_some(Shortcut(word))
+    }
+
     #[inline(always)]
     pub fn datagram_shortcut(&self, fd: RawFd) -> Option<Shortcut> {
         let word = self.word(fd);

@@ -13,11 +13,14 @@ use rustix::process::{Resource, Uid, getrlimit};
 
 use super::File;
 use crate::sys::kernel::{self, Descriptor};
-use crate::sys::sync::{Arc, AtomicU64, Mutex};
+use crate::sys::sync::{Arc, AtomicBool, AtomicU64, Mutex};
 use crate::sys::{thread, user};
 
 /// Made ahead, for IPv4 and for IPv6.
 const AHEAD: [usize; 2] = [8, 4];
+/// A family that is down to this many is topped up to that many.
+const LOW: usize = 2;
+const TOPPED_UP: usize = 24;
 /// Copies at any time, lent or not. They count against the program's limit on open files.
 const MOST: usize = 128;
 const SHARE_OF_LIMIT: u64 = 64;
@@ -44,12 +47,16 @@ pub struct Spare {
 pub struct Placeholders {
     spares: Mutex<Spares>,
     forks: AtomicU64,
+    /// A family has just run low.
+    is_low: AtomicBool,
 }
 
 #[derive(Default)]
 struct Spares {
     /// By family. Each says whether it is non-blocking.
     free: [Vec<(Spare, bool)>; 2],
+    /// The families that have run low since the last top-up.
+    wanted: [bool; 2],
     /// Zero while no spares are kept.
     most: usize,
     /// Each spare has a reference.
@@ -70,7 +77,7 @@ impl Placeholders {
     }
 
     fn lend(&self, v6: bool, flags: SocketFlags) -> Result<(OwnedFd, Reuse)> {
-        let spare = self.spares.lock().free[usize::from(v6)].pop();
+        let spare = self.take_spare(usize::from(v6));
         let Some((spare, was_nonblocking)) = spare.filter(|(it, _)| it.owner == user::effective())
         else {
             return Ok((tcp_socket(v6, flags)?, Reuse::Possible));
@@ -83,6 +90,49 @@ impl Placeholders {
             Err(_) => {
                 drop(spare);
                 Ok((tcp_socket(v6, flags)?, Reuse::Possible))
+            }
+        }
+    }
+
+    fn take_spare(&self, family: usize) -> Option<(Spare, bool)> {
+        let mut spares = self.spares.lock();
+        let spare = spares.free[family].pop()?;
+        if spares.free[family].len() <= LOW && spares.has_room() && !spares.wanted[family] {
+            spares.wanted[family] = true;
+            self.is_low.store(true, Relaxed);
+        }
+        Some(spare)
+    }
+
+    /// Whether it is time to have the service thread [`top_up`](Self::top_up). True only once.
+    #[inline]
+    pub fn take_request(&self) -> bool {
+        self.is_low.load(Relaxed) && self.is_low.swap(false, Relaxed)
+    }
+
+    /// Makes more spares for the families that have run low.
+    pub fn top_up(&self) {
+        for family in 0..2 {
+            if self.spares.lock().wanted[family] {
+                self.make_spares(family, TOPPED_UP);
+                self.spares.lock().wanted[family] = false;
+            }
+        }
+    }
+
+    /// Makes each without the lock, for which the program would wait.
+    fn make_spares(&self, family: usize, count: usize) {
+        let lacks = |spares: &Spares| spares.free[family].len() < count && spares.has_room();
+        while lacks(&self.spares.lock()) {
+            let owner = user::effective();
+            let made = tcp_socket(family == 1, SocketFlags::CLOEXEC);
+            let Some(socket) = made.ok().and_then(|it| Descriptor::keep(it).ok()) else {
+                return;
+            };
+            let mut spares = self.spares.lock();
+            if lacks(&spares) {
+                let spare = spares.count(socket, owner);
+                spares.free[family].push((spare, false));
             }
         }
     }
@@ -104,7 +154,8 @@ impl Placeholders {
                 Reuse::Lent(spare) if spares.most > 0 => spare,
                 Reuse::Possible if spares.has_room() => {
                     let owner = Uid::from_raw(rustix::fs::fstat(kernel::borrow(fd))?.st_uid);
-                    spares.keep(kernel::duplicate(kernel::borrow(fd), true)?, owner)?
+                    let copy = Descriptor::keep(kernel::duplicate(kernel::borrow(fd), true)?);
+                    spares.count(copy.map_err(|_| Errno::MFILE)?, owner)
                 }
                 _ => return Err(Errno::NOSPC),
             };
@@ -116,17 +167,8 @@ impl Placeholders {
     /// Starts to keep spares.
     pub fn start(&self) {
         let limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
-        let mut spares = self.spares.lock();
-        spares.most = MOST.min((limit / SHARE_OF_LIMIT) as usize);
-        for (family, v6) in [(0, false), (1, true)] {
-            while spares.free[family].len() < AHEAD[family]
-                && spares.has_room()
-                && let Ok(socket) = tcp_socket(v6, SocketFlags::CLOEXEC)
-                && let Ok(spare) = spares.keep(socket, user::effective())
-            {
-                spares.free[family].push((spare, false));
-            }
-        }
+        self.spares.lock().most = MOST.min((limit / SHARE_OF_LIMIT) as usize);
+        (0..2).for_each(|family| self.make_spares(family, AHEAD[family]));
     }
 
     /// Stops keeping spares, before another process gets copies of them that it will not close.
@@ -158,12 +200,12 @@ impl Spares {
         Arc::strong_count(&self.counter) <= self.most
     }
 
-    fn keep(&self, socket: OwnedFd, owner: Uid) -> Result<Spare> {
-        Ok(Spare {
-            socket: Descriptor::keep(socket).map_err(|_| Errno::MFILE)?,
+    fn count(&self, socket: Descriptor, owner: Uid) -> Spare {
+        Spare {
+            socket,
             owner,
             _counted: Arc::clone(&self.counter),
-        })
+        }
     }
 }
 

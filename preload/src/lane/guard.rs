@@ -100,10 +100,22 @@ impl<P: Protocol> Attached<P> {
     /// Runs `action` under [`lock_only`](Self::lock_only), without a call to move or drop the guard.
     #[inline(always)]
     pub fn with_lock_only<R>(&self, action: impl FnOnce(&mut Guard<'static, P>) -> R) -> R {
-        let mut guard = self.lock_only();
-        let result = action(&mut guard);
-        guard.release();
-        std::mem::forget(guard);
+        /// Unwinds without the guard's address, so that it can stay in registers.
+        struct Unwinding<P: Protocol>(ManuallyDrop<Guard<'static, P>>);
+        impl<P: Protocol> Drop for Unwinding<P> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                // SAFETY: it is not used again.
+                drop_cold(unsafe { ManuallyDrop::take(&mut self.0) });
+            }
+        }
+        #[cold]
+        #[inline(never)]
+        fn drop_cold<T>(_: T) {}
+
+        let mut guard = Unwinding(ManuallyDrop::new(self.lock_only()));
+        let result = action(&mut guard.0);
+        ManuallyDrop::new(guard).0.release();
         result
     }
 
@@ -238,23 +250,22 @@ impl<'a, P: Protocol> Guard<'a, P> {
     pub(super) fn leave_unattended(mut self) {
         self.state.flush(&mut ());
         self.state.is_unattended = true;
-        ManuallyDrop::new(self).unlock_and_wake(false);
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: the guard is not used again.
+        unlock_and_wake(unsafe { ManuallyDrop::take(&mut this.state) });
     }
+}
 
-    #[cold]
-    fn unlock_and_wake(&mut self, wakes_service: bool) {
-        let port = &mut self.state.port;
-        if !port.waiting.wakeups.is_empty() {
-            port.waiting.pollers.last_wake = port.now;
-        }
-        let wakeups = std::mem::take(&mut port.waiting.wakeups);
-        // SAFETY: both callers use the guard no more.
-        unsafe { ManuallyDrop::drop(&mut self.state) }
-        wakeups.wake();
-        if wakes_service {
-            self.lane.host.service.wake_soon();
-        }
+#[cold]
+#[inline(never)]
+fn unlock_and_wake(mut state: BiasedGuard<State>) {
+    let port = &mut state.port;
+    if !port.waiting.wakeups.is_empty() {
+        port.waiting.pollers.last_wake = port.now;
     }
+    let wakeups = std::mem::take(&mut port.waiting.wakeups);
+    drop(state);
+    wakeups.wake();
 }
 
 impl<P: Protocol> Drop for Guard<'_, P> {
@@ -270,12 +281,16 @@ impl<P: Protocol> Guard<'_, P> {
     fn release(&mut self) {
         let (own, state) = self.split();
         state.flush(own);
-        if state.is_unattended | !state.port.waiting.wakeups.is_empty() {
-            let was_unattended = std::mem::take(&mut state.is_unattended);
-            return self.unlock_and_wake(was_unattended);
-        }
         // SAFETY: the guard is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.state) }
+        let mut state = unsafe { ManuallyDrop::take(&mut self.state) };
+        if !(state.is_unattended | !state.port.waiting.wakeups.is_empty()) {
+            return state.unlock();
+        }
+        let was_unattended = std::mem::take(&mut state.is_unattended);
+        unlock_and_wake(state);
+        if was_unattended {
+            self.lane.host.service.wake_soon();
+        }
     }
 }
 

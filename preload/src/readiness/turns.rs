@@ -3,9 +3,9 @@
 //!
 //! But a yield forfeits a time slice to any thread that does not yield too, and only a thread that
 //! is woken gets to interrupt another. So when turns are slow in coming, the whole process stops
-//! taking them, for long enough that trying again costs next to nothing.
+//! taking them: briefly at first, and in the end for so long that trying again costs next to nothing.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use warmwire_stack::Instant;
@@ -18,14 +18,54 @@ const SLOW: Duration = Duration::from_millis(1);
 const WEIGHT: u32 = 32;
 /// Interrupts or a hypervisor may cause this many close together. One more starts a pause.
 const BEARABLE: u32 = 2;
-/// The pause lasts this many times as long as the setbacks did, up to a limit.
-const PAUSE: u32 = 128;
+/// A pause lasts this many times as long as the setbacks did, up to a limit. The next is one step
+/// longer if it comes before this one's length has passed again.
+const PAUSES: [u32; 4] = [2, 8, 32, 128];
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// A thread asks for its scheduling policy once in this many turns.
 const POLICY_PERIOD: u32 = 256;
 
-/// In nanoseconds. It is only a hint, so a forked child may as well keep it.
-static PAUSED_UNTIL: AtomicU64 = AtomicU64::new(0);
+/// It is only a hint, so a forked child may as well keep it, and threads may race for it.
+static PAUSE: Pause = Pause::new();
+
+/// The process's last pause. Times are in nanoseconds.
+struct Pause {
+    ends: AtomicU64,
+    /// Setbacks until then show that its cause is still there.
+    watched_until: AtomicU64,
+    step: AtomicUsize,
+}
+
+impl Pause {
+    const fn new() -> Self {
+        Self {
+            ends: AtomicU64::new(0),
+            watched_until: AtomicU64::new(0),
+            step: AtomicUsize::new(0),
+        }
+    }
+
+    fn holds(&self, now: Instant) -> bool {
+        now.as_nanos() < self.ends.load(Relaxed)
+    }
+
+    /// Starts one, for setbacks that have `lost` so much time.
+    fn start(&self, now: Instant, lost: Duration) {
+        // Other threads have met the same setbacks.
+        if self.holds(now) {
+            return;
+        }
+        let began = now.as_nanos().saturating_sub(lost.as_nanos() as u64);
+        let step = match began < self.watched_until.load(Relaxed) {
+            true => (self.step.load(Relaxed) + 1).min(PAUSES.len() - 1),
+            false => 0,
+        };
+        let length = (lost * PAUSES[step]).min(LONGEST_PAUSE);
+        self.step.store(step, Relaxed);
+        self.ends.store((now + length).as_nanos(), Relaxed);
+        (self.watched_until).store((now + 2 * length).as_nanos(), Relaxed);
+    }
+}
 
 /// How one thread's turns have gone. Only that thread uses it.
 pub struct Turns {
@@ -48,21 +88,19 @@ impl Turns {
     pub fn take(&self, before: Instant) -> bool {
         let taken = self.taken.load(Relaxed);
         // Under `SCHED_DEADLINE`, a yield gives up the rest of the period.
-        if before.as_nanos() < PAUSED_UNTIL.load(Relaxed)
-            || (taken.is_multiple_of(POLICY_PERIOD) && kernel::has_deadlines())
-        {
+        if PAUSE.holds(before) || (taken.is_multiple_of(POLICY_PERIOD) && kernel::has_deadlines()) {
             return false;
         }
         self.taken.store(taken.wrapping_add(1), Relaxed);
         rustix::thread::sched_yield();
         let now = sys::now();
-        if let Some(pause) = self.note(now.saturating_duration_since(before)) {
-            PAUSED_UNTIL.store((now + pause).as_nanos(), Relaxed);
+        if let Some(lost) = self.note(now.saturating_duration_since(before)) {
+            PAUSE.start(now, lost);
         }
         true
     }
 
-    /// Notes how long a turn took to come. Gives the pause that is due, if any.
+    /// Notes how long a turn took to come. If a pause is due, gives the time that was lost.
     fn note(&self, delay: Duration) -> Option<Duration> {
         let debt = self.debt.load(Relaxed);
         if delay < SLOW {
@@ -75,7 +113,7 @@ impl Turns {
         self.debt
             .store(if pauses { 0 } else { debt + WEIGHT }, Relaxed);
         self.lost.store(lost.as_nanos() as u64, Relaxed);
-        pauses.then(|| (lost * PAUSE).min(LONGEST_PAUSE))
+        pauses.then_some(lost)
     }
 }
 
@@ -85,10 +123,15 @@ mod tests {
 
     /// The pauses in milliseconds, after turns that took these many microseconds to come.
     fn pauses(delays: &[u64]) -> Vec<u128> {
-        let turns = Turns::new();
-        let pause = |&delay| turns.note(Duration::from_micros(delay));
-        let pauses = delays.iter().filter_map(pause);
-        pauses.map(|pause| pause.as_millis()).collect()
+        let (turns, pause, mut now) = (Turns::new(), Pause::new(), Instant::from_nanos(1));
+        let take = |&delay| {
+            let delay = Duration::from_micros(delay);
+            now = now + delay;
+            pause.start(now, turns.note(delay)?);
+            let began = std::mem::replace(&mut now, Instant::from_nanos(pause.ends.load(Relaxed)));
+            Some(now.saturating_duration_since(began).as_millis())
+        };
+        delays.iter().filter_map(take).collect()
     }
 
     #[test]
@@ -99,12 +142,19 @@ mod tests {
 
     #[test]
     fn a_run_of_setbacks_causes_a_pause_in_proportion() {
-        assert_eq!(pauses(&[1000, 2000, 3000, 1000, 1000, 1000]), [768, 384]);
+        assert_eq!(pauses(&[1000, 2000, 3000]), [12]);
+    }
+
+    #[test]
+    fn pauses_grow_only_while_their_cause_lasts() {
+        let (setbacks, calm) = ([1000; 15], [80; 10_000]);
+        let delays = [&setbacks[..], &calm, &setbacks[..3]].concat();
+        assert_eq!(pauses(&delays), [6, 24, 96, 384, 384, 6]);
     }
 
     #[test]
     fn a_few_prompt_turns_do_not_hide_the_setbacks() {
-        assert_eq!(pauses(&[1000, 80, 80, 80].repeat(3)), [384]);
+        assert_eq!(pauses(&[1000, 80, 80, 80].repeat(3)), [6]);
     }
 
     #[test]

@@ -5,6 +5,7 @@
 //! announcement to go.
 
 use std::cell::UnsafeCell;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::atomic::Ordering::*;
@@ -61,23 +62,33 @@ impl<T> Biased<T> {
     /// Panics if the caller holds this lock already.
     #[inline(always)]
     pub fn lock(&self, me: &'static Holder) -> BiasedGuard<'_, T> {
+        let mutex = match self.lock_by_bias(me) {
+            true => None,
+            false => Some(self.lock_slowly(me)),
+        };
+        BiasedGuard {
+            lock: self,
+            me,
+            mutex,
+        }
+    }
+
+    #[inline(always)]
+    fn lock_by_bias(&self, me: &'static Holder) -> bool {
         if ptr::eq(self.owner.load(Relaxed), me) && me.holding.load(Relaxed) == 0 {
             me.holding.store(self.address(), Release);
             light_fence();
             if ptr::eq(self.owner.load(Acquire), me) {
-                return BiasedGuard {
-                    lock: self,
-                    me,
-                    mutex: None,
-                };
+                return true;
             }
             me.holding.store(0, Release);
         }
-        self.lock_slowly(me)
+        false
     }
 
+    #[cold]
     #[inline(never)]
-    fn lock_slowly(&self, me: &'static Holder) -> BiasedGuard<'_, T> {
+    fn lock_slowly(&self, me: &'static Holder) -> MutexGuard<'_, Streak> {
         let (mut streak, has_revoked) = self.acquire(me, Mutex::lock_patiently);
         if has_revoked {
             streak.needed = streak.needed.map(|needed| needed.saturating_mul(STREAK));
@@ -86,11 +97,7 @@ impl<T> Biased<T> {
             (streak.holder, streak.length) = (ptr::from_ref(me).addr(), 0);
         }
         streak.length = streak.length.saturating_add(1);
-        BiasedGuard {
-            lock: self,
-            me,
-            mutex: Some(streak),
-        }
+        streak
     }
 
     /// Locks it without competing for the bias, which its user gets back with the next call.
@@ -145,6 +152,7 @@ impl<T> Biased<T> {
     }
 
     /// The bias is given only now, so that no thread has both it and the mutex.
+    #[cold]
     #[inline(never)]
     fn unlock_slowly(&self, me: &'static Holder, streak: MutexGuard<'_, Streak>) {
         self.locker.store(ptr::null_mut(), Relaxed);
@@ -170,6 +178,19 @@ pub struct BiasedGuard<'a, T> {
 impl<T> Drop for BiasedGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
+        self.release();
+    }
+}
+
+impl<T> BiasedGuard<'_, T> {
+    /// Drops it without a call.
+    #[inline(always)]
+    pub fn unlock(self) {
+        ManuallyDrop::new(self).release();
+    }
+
+    #[inline(always)]
+    fn release(&mut self) {
         match self.mutex.take() {
             None => self.me.holding.store(0, Release),
             Some(streak) => self.lock.unlock_slowly(self.me, streak),

@@ -136,6 +136,14 @@ impl PacketRing {
         }
     }
 
+    #[inline(never)]
+    fn reserve_in_batch(&mut self) -> Option<&mut [u8]> {
+        if self.transmitter.is_full() {
+            self.flush();
+        }
+        self.transmitter.reserve()
+    }
+
     /// The next frame if it needs no special care, and otherwise what `unusual` gives.
     #[inline(always)]
     fn next<'a, T: From<Received<'a>>>(
@@ -186,10 +194,10 @@ impl Ring for PacketRing {
     }
 
     fn reserve(&mut self) -> Option<&mut [u8]> {
-        if self.transmitter.is_full() {
-            self.flush();
+        match self.transmitter.has_unsent() {
+            true => self.reserve_in_batch(),
+            false => Some(self.transmitter.reserve_first()),
         }
-        self.transmitter.reserve()
     }
 
     fn commit(&mut self, frame: Outgoing) {

@@ -96,6 +96,13 @@ impl Transmitter {
         })
     }
 
+    /// The same for an empty batch, which starts at the start of the buffer.
+    #[inline]
+    pub fn reserve_first(&mut self) -> &mut [u8] {
+        // SAFETY: as in `reserve`.
+        unsafe { self.buffer.bytes_mut(virtio::HEADER, frame::LARGEST) }
+    }
+
     #[inline]
     pub fn commit(&mut self, layout: Outgoing, checksum_offset: usize) {
         // SAFETY: as in `reserve`.

@@ -13,7 +13,7 @@ impl Stack {
     /// connection's next unread bytes and they fit. No event says that it became readable.
     ///
     /// Sets `checksum_verified` if it has checked, so that nobody need do so again.
-    #[inline(always)]
+    #[inline(never)]
     pub fn read_frame(
         &mut self,
         now: Instant,
@@ -62,7 +62,7 @@ impl Stack {
 
     /// [`send`](Self::send) and then [`poll_transmit`](Self::poll_transmit), if that would make one
     /// frame of just these bytes.
-    #[inline(always)]
+    #[inline(never)]
     pub fn send_frame(
         &mut self,
         now: Instant,

@@ -1,6 +1,7 @@
 //! What the caller's loop polls: frames, events, timers and paths.
 
 use super::Stack;
+use crate::queue::Queue;
 use crate::wire::{Flags, HEADROOM};
 use crate::{ConnectionId, Event, Flow, Instant, ListenerId, Path, PathUpdate, Transmit};
 
@@ -85,6 +86,15 @@ impl Stack {
     #[inline]
     pub fn may_have_events(&self) -> bool {
         !(self.shared.ready.is_empty() && self.acceptable.is_empty() && self.released.is_empty())
+    }
+
+    /// Whether either of [`wants_transmit`](Self::wants_transmit) and
+    /// [`may_have_events`](Self::may_have_events) holds.
+    #[inline(always)]
+    pub fn has_output(&self) -> bool {
+        let shared = &self.shared;
+        !Queue::are_empty(&shared.transmit, &shared.ready)
+            || shared.replies.len() | self.acceptable.len() | self.released.len() != 0
     }
 
     /// The next thing that the caller may need to act on.

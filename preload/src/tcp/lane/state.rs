@@ -159,6 +159,9 @@ impl State {
         }
         (self.connections[key].attributes.file).publish(Entry::Connected(shortcut));
         (self.connections).record(self.stack.flow(id), self.lane.interface.index);
+        if self.placeholders.take_request() {
+            self.lane.request_work();
+        }
         let (target, events) = (self.target(key), self.poll(key));
         (self.connections[key].attributes.watches).start(target, events, &mut port.waiting);
     }
@@ -414,7 +417,7 @@ impl Protocol for State {
 
     #[inline(always)]
     fn has_output(&self) -> bool {
-        self.stack.wants_transmit() || self.stack.may_have_events()
+        self.stack.has_output()
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use warmwire_stack::{ConnectionId, Failure, IoError, ReadMode, Readiness, Stack}
 
 use super::{Carried, Connected, TcpSocket};
 use crate::descriptors::{Entry, Reason};
-use crate::lane::Reader;
+use crate::lane::{Port, Reader};
 use crate::readiness::SourceSet;
 use crate::sys::outcome::{Attempt, Outcome, Stop};
 use crate::sys::{Instant, kernel};
@@ -62,9 +62,8 @@ fn block_receiver(connected: &mut Connected) -> Blocked {
 
 /// `MSG_MORE` must not hold back the writes before it.
 #[inline(always)]
-fn before_write(locked: &mut Locked, more: bool) {
+fn before_write(state: &mut State, port: &mut Port, more: bool) {
     if more {
-        let (state, port) = locked.parts();
         port.commit_batch(state);
     }
 }
@@ -80,24 +79,35 @@ pub fn try_send(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int
     {
         return Attempt::moved(buffer.len());
     }
-    try_queue(locked, key, buffers, flags)
+    try_queue(state, port, key, buffers, flags)
 }
 
 #[inline(never)]
-fn try_queue(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int) -> Attempt {
-    let (id, more) = (locked.connections[key].fast_send_id, flags & MSG_MORE != 0);
-    before_write(locked, more);
+fn try_queue(
+    state: &mut State,
+    port: &mut Port,
+    key: u32,
+    buffers: &[IoSlice],
+    flags: c_int,
+) -> Attempt {
+    let (id, more) = (state.connections[key].fast_send_id, flags & MSG_MORE != 0);
+    before_write(state, port, more);
     match buffers {
         _ if flags & UNUSUAL != 0 => Attempt::DECLINED,
-        [buffer] if locked.stack.send_whole(id, buffer, more) => Attempt::moved(buffer.len()),
-        _ => try_send_part(locked, key, buffers, more),
+        [buffer] if state.stack.send_whole(id, buffer, more) => Attempt::moved(buffer.len()),
+        _ => try_send_part(state, port, key, buffers, more),
     }
 }
 
 /// A non-blocking call is over with whatever it could send.
 #[inline(never)]
-fn try_send_part(locked: &mut Locked, key: u32, buffers: &[IoSlice], more: bool) -> Attempt {
-    let (state, port) = locked.parts();
+fn try_send_part(
+    state: &mut State,
+    port: &mut Port,
+    key: u32,
+    buffers: &[IoSlice],
+    more: bool,
+) -> Attempt {
     let connection = &state.connections[key];
     let (stack, id) = (&mut state.stack, connection.id);
     if connection.fast_send_id != id
@@ -139,15 +149,15 @@ pub fn try_receive(
     }
     let [buffer] = buffers else {
         locked.poll();
-        return try_dequeue(locked, key, buffers, flags);
+        return try_dequeue(locked.parts(), key, buffers, flags);
     };
     let Some((count, has_more)) = locked.poll_and_read(reader(id, buffer)) else {
-        return try_dequeue(locked, key, buffers, flags);
+        return try_dequeue(locked.parts(), key, &mut [IoSliceMut::new(buffer)], flags);
     };
     let (state, port) = locked.parts();
     state.note_read_directly(port, key);
     match has_more {
-        true => Attempt::moved(count + read_more(locked, id, &mut buffer[count..])),
+        true => Attempt::moved(count + read_more(locked.parts(), id, &mut buffer[count..])),
         false => Attempt::moved(count),
     }
 }
@@ -162,8 +172,11 @@ fn reader(id: ConnectionId, buffer: &mut [u8]) -> impl Reader<State> {
 
 /// A call that has bytes to report leaves an error to the next one.
 #[inline(never)]
-fn read_more(locked: &mut Locked, id: ConnectionId, rest: &mut [u8]) -> usize {
-    let (State { stack, .. }, port) = locked.parts();
+fn read_more(
+    (State { stack, .. }, port): (&mut State, &mut Port),
+    id: ConnectionId,
+    rest: &mut [u8],
+) -> usize {
     match stack.queued(id).unread {
         0 => 0,
         _ => (stack.receive(
@@ -195,8 +208,12 @@ pub fn spin(socket: &TcpSocket, buffer: &mut [u8]) -> Option<(Instant, usize)> {
 }
 
 #[inline(never)]
-fn try_dequeue(locked: &mut Locked, key: u32, buffers: &mut [IoSliceMut], flags: c_int) -> Attempt {
-    let (state, port) = locked.parts();
+fn try_dequeue(
+    (state, port): (&mut State, &mut Port),
+    key: u32,
+    buffers: &mut [IoSliceMut],
+    flags: c_int,
+) -> Attempt {
     let connection = &state.connections[key];
     let may_wait = || flags & MSG_DONTWAIT == 0 && !connection.attributes.file.is_nonblocking();
     match (state.stack).receive(port.now, connection.id, buffers, ReadMode::Consume) {
@@ -222,8 +239,8 @@ pub fn send(socket: &TcpSocket, request: &mut Sending) -> Outcome<Option<Blocked
     let (id, more) = (connected.id, request.flags & MSG_MORE != 0);
     let (key, before) = (connected.key, request.sent);
     let may_wait = request.flags & MSG_DONTWAIT == 0 && !socket.file.is_nonblocking();
-    before_write(&mut connected.locked, more);
     let (state, port) = connected.locked.parts();
+    before_write(state, port, more);
     // A call that has bytes to report leaves the error to the next one.
     while request.sent == 0 || !state.stack.has_failure(id) {
         match state.stack.send(port.now, id, request.buffers, more) {
@@ -325,8 +342,8 @@ pub(super) fn send_from(
     more: bool,
     source: &mut dyn FnMut(&mut [u8]) -> IoResult<usize>,
 ) -> Outcome<Result<usize, Blocked>> {
-    before_write(&mut connected.locked, true);
     let (state, port) = connected.locked.parts();
+    before_write(state, port, true);
     let (stack, id) = (&mut state.stack, connected.id);
     match stack.send(port.now, id, &[], true) {
         Ok(_) | Err(IoError::WouldBlock) => {}

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::epoll::Epoll;
-use super::{MESSAGE, micros, open, round_trip};
+use super::{MESSAGE, micros, open, open_to, round_trip};
 use crate::figure::{median, quantile};
 use crate::plan::PORT;
 
@@ -35,12 +35,6 @@ pub fn connects(server: IpAddr, count: usize) {
 
 /// Pauses before and after it opens the idle connections, and at the end.
 pub fn crowd(idle: usize, busy: usize, length: Duration) {
-    let pause = |stage: &str| {
-        println!("{stage}");
-        stdin()
-            .read_line(&mut String::new())
-            .expect("the row's signal");
-    };
     let mut epoll = Epoll::new();
     let mut streams = Vec::with_capacity(busy + idle);
     for (count, stage) in [(busy, "empty"), (idle, "full")] {
@@ -114,6 +108,22 @@ pub fn threads(threads: usize, length: Duration) {
     );
 }
 
+/// Pauses once it has connected, and then prints its round trips a second.
+pub fn ping_pong(port: u16, length: Duration) {
+    let stream = open_to(port);
+    pause("connected");
+    let start = Instant::now();
+    let trips = std::iter::repeat_with(|| round_trip(&stream));
+    let count = trips.take_while(|()| start.elapsed() < length).count();
+    println!("rate {}", count as f64 / length.as_secs_f64());
+}
+
+/// Says how far the probe has come, and waits for a line from the row.
+fn pause(stage: &str) {
+    println!("{stage}");
+    (stdin().read_line(&mut String::new())).expect("the row's signal");
+}
+
 /// Prints the messages a second that all threads send, each on a connection of its own.
 pub fn senders(threads: usize, length: Duration) {
     let connected = Barrier::new(threads);
@@ -150,9 +160,6 @@ pub fn once_busy(count: usize) {
             stream.read_exact(&mut large).expect("recv");
             streams.push(stream);
         }
-        println!("{stage}");
-        stdin()
-            .read_line(&mut String::new())
-            .expect("the row's signal");
+        pause(stage);
     }
 }

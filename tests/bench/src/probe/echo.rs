@@ -9,7 +9,7 @@ use crate::plan::PORT;
 
 /// One thread for all connections.
 pub fn with_epoll() {
-    let listener = listen();
+    let listener = listen(PORT);
     let mut epoll = Epoll::new();
     let listening = listener.as_raw_fd() as usize;
     epoll.add(&listener, listening);
@@ -32,8 +32,8 @@ pub fn with_epoll() {
 }
 
 /// A thread for each connection, which blocks.
-pub fn with_threads() {
-    let listener = listen();
+pub fn with_threads(port: u16) {
+    let listener = listen(port);
     loop {
         let stream = accept(&listener);
         std::thread::spawn(move || {
@@ -46,7 +46,7 @@ pub fn with_threads() {
 /// Answers a connection's first message, and then drops the rest with few wake-ups.
 pub fn sink() {
     const BATCH: i32 = 256 << 10;
-    let listener = listen();
+    let listener = listen(PORT);
     loop {
         let mut stream = accept(&listener);
         std::thread::spawn(move || {
@@ -62,8 +62,8 @@ pub fn sink() {
     }
 }
 
-fn listen() -> TcpListener {
-    let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, PORT)).expect("listen");
+fn listen(port: u16) -> TcpListener {
+    let listener = TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)).expect("listen");
     // SAFETY: takes no pointer.
     assert_eq!(unsafe { libc::listen(listener.as_raw_fd(), 4096) }, 0);
     listener

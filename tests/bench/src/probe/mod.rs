@@ -25,7 +25,14 @@ const MESSAGE: usize = 64;
 #[derive(clap::Subcommand)]
 pub enum Probe {
     Echo,
-    EchoThreads,
+    EchoThreads {
+        #[arg(default_value_t = PORT)]
+        port: u16,
+    },
+    PingPong {
+        port: u16,
+        seconds: u64,
+    },
     Sink,
     AfterSilence {
         count: usize,
@@ -114,7 +121,10 @@ impl Probe {
     pub fn run(self) {
         match self {
             Self::Echo => echo::with_epoll(),
-            Self::EchoThreads => echo::with_threads(),
+            Self::EchoThreads { port } => echo::with_threads(port),
+            Self::PingPong { port, seconds } => {
+                clients::ping_pong(port, Duration::from_secs(seconds))
+            }
             Self::Sink => echo::sink(),
             Self::AfterSilence { count } => clients::after_silence(count),
             Self::Connects { server, count } => clients::connects(server, count),
@@ -165,9 +175,13 @@ impl Probe {
 
 /// A connection that the server has accepted and answered.
 fn open() -> TcpStream {
+    open_to(PORT)
+}
+
+fn open_to(port: u16) -> TcpStream {
     // The port pool grows in the background, and this program has one core.
     std::thread::sleep(Duration::from_micros(200));
-    let stream = TcpStream::connect((SERVER, PORT)).expect("connect");
+    let stream = TcpStream::connect((SERVER, port)).expect("connect");
     stream.set_nodelay(true).expect("TCP_NODELAY");
     round_trip(&stream);
     stream

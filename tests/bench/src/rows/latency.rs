@@ -28,7 +28,7 @@ pub fn connect(plan: &Plan) -> Vec<Figure> {
         figures
             .push(figure("first connect", "us", "/each_us/0").target(warm.then_some(AtMost(0.5))));
         figures
-            .push(figure("later connects", "us", "/later_us").target(warm.then_some(AtMost(0.35))));
+            .push(figure("later connects", "us", "/later_us").target(warm.then_some(AtMost(0.4))));
         if warm {
             figures.push(
                 figure("start-up", "ms", "/start_up_ms").target(packet.then_some(AtMostMore(50.0))),

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod cable;
+mod crowding;
 mod endurance;
 mod firewall;
 mod instructions;
@@ -72,7 +73,9 @@ pub static ROWS: &[Row] = &[
     row("epoll", "epoll_wait with 10 and 10,000 idle sockets", scale::epoll),
     row("routes", "Connects with one route and with 10,000", scale::routes),
     row("firewall", "Connects behind no rules, behind 5,000 services, and where the kernel must make them", firewall::connects),
-    row("threads", "Eight busy threads on two cores", scale::threads),
+    row("threads", "Eight busy threads on two cores", crowding::threads),
+    row("hog", "The same beside a process that never waits", crowding::threads_beside_a_hog),
+    row("processes", "30 busy processes on two cores", crowding::processes),
     row("lanes", "Two threads, with a lane each and with one for both", scale::lanes),
     row("shell", "A loop of commands that open no socket", overhead::shell),
     row("hand-off", "Giving a connection to the kernel", overhead::hand_off),

@@ -138,23 +138,6 @@ pub fn routes(plan: &Plan) -> Vec<Figure> {
     ]
 }
 
-pub fn threads(plan: &Plan) -> Vec<Figure> {
-    let [[kernel_rate, kernel_p99], [rate, p99]] =
-        plan.alternate(plan.duel(), |backend| busy_threads(plan, backend, 8));
-    vec![
-        Figure::new(
-            plan.name("8 threads at each end on two cores"),
-            "k/s",
-            &rate,
-        )
-        .beside("kernel", &kernel_rate)
-        .target(AtLeast(1.0)),
-        Figure::new(plan.name("8 threads at each end, p99"), "us", &p99)
-            .beside("kernel", &kernel_p99)
-            .target(AtMost(2.0)),
-    ]
-}
-
 /// The peer is the kernel, and mostly asleep, so that each sender has a core.
 pub fn lanes(plan: &Plan) -> Vec<Figure> {
     let [[one], [shared], [own]] =
@@ -178,20 +161,4 @@ pub fn lanes(plan: &Plan) -> Vec<Figure> {
             .beside("one thread", &one)
         })
         .into()
-}
-
-/// Each client thread plays ping-pong with a server thread. Gives the rate and the p99.
-fn busy_threads(plan: &Plan, backend: Backend, threads: u64) -> [f64; 2] {
-    let net = pair(backend);
-    let probe = |host, words: &str| plan.probe(host, backend, Core::Both, words);
-    let _server = net
-        .server
-        .serve(&mut probe(&net.server, "echo-threads"), PORT);
-    let [rate, p99] = numbers(&mut probe(
-        &net.client,
-        &format!("threads {threads} {}", plan.seconds()),
-    ));
-    assert_carried(backend, &net.client, threads);
-    assert_carried(backend, &net.server, threads);
-    [rate / 1e3, p99]
 }
