@@ -39,7 +39,7 @@ pub use open::{
     Backend, Interface, Opened, RingConfig, RingSize, open, open_or_divert, open_without_waiting,
     survey_xdp,
 };
-pub use packet::{Diversion, PACKET_BUFFER_BYTES};
+pub use packet::{Diversion, PACKET_BUFFER_BYTES, Parcel};
 pub use ring::{
     Capabilities, Counters, Head, MOST_SCATTERED, Outgoing, Received, Ring, RingDescriptors,
 };

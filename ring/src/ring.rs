@@ -3,7 +3,7 @@
 use std::io::IoSliceMut;
 use std::os::fd::RawFd;
 
-use crate::{Backend, Departure, HardwareStamps, RingFailure, Stamps, Underlay, frame};
+use crate::{Backend, Departure, HardwareStamps, Parcel, RingFailure, Stamps, Underlay, frame};
 
 /// One receive and transmit queue pair.
 ///
@@ -78,6 +78,13 @@ pub trait Ring: Send {
     fn commit_and_flush(&mut self, frame: Outgoing) {
         self.commit(frame);
         self.flush();
+    }
+
+    /// Like [`flush`](Ring::flush), but may leave a lone frame's system call to the caller, so that
+    /// other threads can use the ring meanwhile. Their frames may overtake it.
+    fn detach(&mut self) -> Option<Parcel> {
+        self.flush();
+        None
     }
 
     /// Whether committed frames wait for a [`flush`](Ring::flush). No descriptor announces the end

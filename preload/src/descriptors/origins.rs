@@ -35,6 +35,6 @@ impl Origin {
 
     /// Takes the page fault of the first record.
     pub fn prefault() {
-        ORIGINS[64].fetch_add(0, Relaxed);
+        ORIGINS[64].fetch_add(std::hint::black_box(0), Relaxed);
     }
 }

@@ -5,6 +5,8 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
+use warmwire_ring::Parcel;
+
 use super::{Lane, Port, Protocol, Reader, State};
 use crate::sys::biased::BiasedGuard;
 use crate::sys::thread;
@@ -228,6 +230,12 @@ impl<'a, P: Protocol> Guard<'a, P> {
         &mut self.state.port
     }
 
+    /// Whether other threads seem to use the lane too.
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        !self.state.is_by_bias()
+    }
+
     /// Empties the ring, unless frames come faster than we take them.
     pub fn drain(&mut self) {
         let (own, state) = self.split();
@@ -264,7 +272,13 @@ fn unlock_and_wake(mut state: BiasedGuard<State>) {
         port.waiting.pollers.last_wake = port.now;
     }
     let wakeups = std::mem::take(&mut port.waiting.wakeups);
-    drop(state);
+    if std::mem::take(&mut port.sends_unlocked) {
+        let parcel = port.ring.detach();
+        drop(state);
+        parcel.iter().for_each(Parcel::send);
+    } else {
+        drop(state);
+    }
     wakeups.wake();
 }
 
@@ -283,7 +297,7 @@ impl<P: Protocol> Guard<'_, P> {
         state.flush(own);
         // SAFETY: the guard is not used again.
         let mut state = unsafe { ManuallyDrop::take(&mut self.state) };
-        if !(state.is_unattended | !state.port.waiting.wakeups.is_empty()) {
+        if state.is_by_bias() && !state.is_unattended && state.port.waiting.wakeups.is_empty() {
             return state.unlock();
         }
         let was_unattended = std::mem::take(&mut state.is_unattended);

@@ -9,13 +9,11 @@ use std::time::Duration;
 
 use warmwire_host::settings::Spin;
 
-use super::Lane;
+use super::{Lane, TICK};
 use crate::readiness::{KernelFds, Source};
 use crate::sys::settings::settings;
-use crate::sys::{self, Instant};
+use crate::sys::{self, Instant, kernel};
 
-/// The longest that a frame or timer waits after the program has turned to other work.
-pub const TICK: Duration = Duration::from_millis(2);
 /// How long after the program's last poll the ticking stops.
 const QUIET: Duration = Duration::from_millis(10);
 /// How long the service thread sleeps on a ring after it found a frame there.
@@ -25,6 +23,8 @@ const FOLLOW: Duration = Duration::from_millis(10);
 pub struct IdlePoller {
     pub lane: &'static Lane,
     heartbeat: u32,
+    /// The program's waits that had ended, or slept, by the last look.
+    waits: u64,
     program_polled_at: Instant,
     /// The lane's count of batches, if the program has not polled since.
     batches: Option<u32>,
@@ -38,6 +38,7 @@ impl IdlePoller {
         Self {
             lane,
             heartbeat: lane.heartbeat(),
+            waits: 0,
             program_polled_at: sys::now(),
             batches: None,
             follows_until: Instant::default(),
@@ -48,10 +49,11 @@ impl IdlePoller {
     /// Does the lane's work unless the program does. Gives the longest that the caller may sleep.
     pub fn before_sleep(&mut self, fds: &mut KernelFds) -> Duration {
         self.armed = 0..0;
+        self.lane.tick.stop();
         let heartbeat = self.lane.heartbeat();
         if std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat {
             (self.program_polled_at, self.batches) = (sys::now(), None);
-            return TICK;
+            return self.await_tick(fds);
         }
         let mut guard = self.lane.ring().lock_for_service();
         let state = guard.state();
@@ -76,6 +78,21 @@ impl IdlePoller {
         }
         guard.leave_unattended();
         timeout
+    }
+
+    /// Lets a program that keeps waiting put the next tick off.
+    fn await_tick(&mut self, fds: &mut KernelFds) -> Duration {
+        let (lane, counts) = (self.lane, &self.lane.waits);
+        let waits = counts.spin_hits.load(Relaxed) + counts.sleeps.load(Relaxed);
+        let keeps_waiting = waits > std::mem::replace(&mut self.waits, waits) + 1;
+        if keeps_waiting
+            && !lane.needs_ticks.load(Relaxed)
+            && let Some(timer) = lane.tick.start(self.program_polled_at)
+        {
+            fds.push(kernel::readable(timer));
+            return Duration::MAX;
+        }
+        TICK
     }
 
     pub fn after_sleep(&self, fds: &KernelFds) {

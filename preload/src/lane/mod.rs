@@ -18,6 +18,7 @@ mod service_events;
 mod source;
 mod stamping;
 mod tap;
+mod tick;
 mod traffic;
 
 use std::os::fd::BorrowedFd;
@@ -27,13 +28,15 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 pub use firewall::TRANSLATED;
 pub use guard::{Attached, Guard};
 pub use host::Host;
-pub use idle_polling::{IdlePoller, TICK};
+pub use idle_polling::IdlePoller;
 pub use news::NewsWatch;
 pub use priming::{request_a_frame, send_frame_to_self};
 pub use protocol::{Port, Protocol, Reader};
 pub use service_events::{ServiceEvents, Topic};
 pub use stamping::{Ticket, wall_clock};
 pub use tap::Tap;
+pub use tick::TICK;
+use tick::Tick;
 use traffic::State;
 use warmwire_ring::{
     Capabilities, HardwareStamps, Interface, Opened, RingFailure, Steering, Underlay,
@@ -63,6 +66,7 @@ pub struct Lane {
     pub waits: WaitCounts,
     /// Counts the times that the program has polled.
     heartbeat: AtomicU32,
+    tick: Tick,
     /// A protocol has work that is too slow for the program's threads.
     has_work: AtomicBool,
     is_closed: AtomicBool,
@@ -96,6 +100,7 @@ impl Lane {
             needs_ticks: AtomicBool::new(false),
             waits: WaitCounts::default(),
             heartbeat: AtomicU32::new(0),
+            tick: Tick::new(),
             has_work: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             steering: Mutex::new(opened.steering),

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU64;
 
-use warmwire_ring::{Received, Ring, Stamps};
+use warmwire_ring::{Outgoing, Received, Ring, Stamps};
 
 use super::batch::Batch;
 use super::stamping::Stamping;
@@ -97,6 +97,8 @@ pub struct Port {
     /// Frames are captured or stamped. One test keeps both out of the fast path.
     pub is_observed: bool,
     pub(super) stamping: Stamping,
+    /// A committed frame is to leave once the lane is unlocked.
+    pub(super) sends_unlocked: bool,
 }
 
 impl Port {
@@ -107,6 +109,14 @@ impl Port {
     pub fn flush<P: Protocol + ?Sized>(&mut self, protocol: &mut P) {
         protocol.transmit_and_flush(self);
         protocol.announce(self);
+    }
+
+    /// Commits a lone frame on a [shared](super::Guard::is_shared) lane. Its system call takes
+    /// microseconds, and whoever it wakes may take the caller's core, so the lane is unlocked first.
+    #[inline(never)]
+    pub fn send_unlocked(&mut self, frame: Outgoing) {
+        self.ring.commit(frame);
+        self.sends_unlocked = true;
     }
 
     /// Makes frames of the output that a [`Batch`] may be holding, so that what the caller does next

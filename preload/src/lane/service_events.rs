@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use rustix::event::epoll;
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use rustix::time::{self, TimerfdClockId, TimerfdFlags};
 
 use crate::sys::kernel::{self, Descriptor};
 
@@ -74,11 +74,7 @@ impl ServiceEvents {
     }
 
     fn wake_in(&self, delay: Duration) {
-        let schedule = Itimerspec {
-            it_interval: kernel::timespec(Duration::ZERO),
-            it_value: kernel::timespec(delay),
-        };
-        let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &schedule);
+        let _ = kernel::set_timer(&self.timer, delay);
     }
 
     /// Readable while [`take`](Self::take) has something.

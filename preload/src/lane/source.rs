@@ -7,8 +7,8 @@ use warmwire_host::settings::Profile;
 
 use super::Lane;
 use crate::readiness::{Collected, EpollSet, KernelFds, Role, Source, WaitCounts, Waiting};
-use crate::sys::Instant;
 use crate::sys::settings::settings;
+use crate::sys::{Instant, heap};
 
 impl Source for Lane {
     fn poll(&self) -> Option<Instant> {
@@ -20,7 +20,12 @@ impl Source for Lane {
         guard.state().before_wait();
         let port = guard.port();
         let pollers = &mut port.waiting.pollers;
-        (pollers.join(), pollers.is_crowded(port.now), port.now)
+        let (role, is_crowded, now) = (pollers.join(), pollers.is_crowded(port.now), port.now);
+        drop(guard);
+        if self.tick.is_near(now) && !self.needs_ticks.load(Relaxed) && !heap::is_short() {
+            self.tick.start(now);
+        }
+        (role, is_crowded, now)
     }
 
     fn with_waiting(&self, action: &mut dyn FnMut(&mut Waiting)) {

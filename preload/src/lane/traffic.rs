@@ -51,6 +51,7 @@ impl State {
                 tap: None,
                 is_observed: false,
                 stamping: Stamping::default(),
+                sends_unlocked: false,
             },
             protocols: Protocols::default(),
             is_unattended: false,

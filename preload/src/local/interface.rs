@@ -10,14 +10,13 @@ use super::connection::{Departure, PART};
 use super::source::SharedSource;
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
-use warmwire_host::stats::{self, Histogram};
 
 use crate::descriptors::{ENTRIES, File, Reason, Shortcut, tcp_socket};
 use crate::lane::Lane;
 use crate::readiness::{SourceSet, Watches};
 use crate::sys::outcome::{Attempt, Outcome};
 use crate::sys::sync::Arc;
-use crate::transport::{Arrival, Event, Socket, Transport, Usage};
+use crate::transport::{Arrival, Event, Socket, Transport};
 
 use super::{Local, connection, socket};
 
@@ -160,17 +159,7 @@ impl Transport for Local {
             })
     }
 
-    fn usage(&self, _: &Lane) -> Usage {
-        Usage::default()
-    }
-
-    fn while_moving(&self, _: RawFd, action: &mut dyn FnMut()) {
-        action();
-    }
-
     fn warm_peer(&self, _: SocketAddr) -> Result<(), Reason> {
         Err(Reason::Local)
     }
-
-    fn report(&self, _: &Lane, _: &mut stats::Lane, _: &mut Histogram) {}
 }

@@ -183,6 +183,12 @@ impl<T> Drop for BiasedGuard<'_, T> {
 }
 
 impl<T> BiasedGuard<'_, T> {
+    /// False suggests that other threads use the lock too.
+    #[inline(always)]
+    pub fn is_by_bias(&self) -> bool {
+        self.mutex.is_none()
+    }
+
     /// Drops it without a call.
     #[inline(always)]
     pub fn unlock(self) {

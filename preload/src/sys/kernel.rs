@@ -178,6 +178,16 @@ pub fn readable(fd: RawFd) -> pollfd {
     }
 }
 
+/// Has a timerfd expire once, after `delay`.
+pub fn set_timer(timer: &Descriptor, delay: Duration) -> Result<()> {
+    let schedule = rustix::time::Itimerspec {
+        it_interval: timespec(Duration::ZERO),
+        it_value: timespec(delay),
+    };
+    rustix::time::timerfd_settime(timer, rustix::time::TimerfdTimerFlags::empty(), &schedule)
+        .map(drop)
+}
+
 pub fn timespec(duration: Duration) -> rustix::time::Timespec {
     rustix::time::Timespec {
         tv_sec: duration.as_secs().min(i32::MAX as u64) as i64,

@@ -95,16 +95,20 @@ pub trait Transport: Any + Sync {
     fn hand_off(&self, reason: Reason, choose: &dyn Fn(&File, &Watches) -> bool) -> bool;
 
     /// What it still has on a lane.
-    fn usage(&self, lane: &Lane) -> Usage;
+    fn usage(&self, _lane: &Lane) -> Usage {
+        Usage::default()
+    }
 
     /// Runs `action`, which moves our own descriptor `fd` to another number. Other threads are paused.
-    fn while_moving(&self, fd: RawFd, action: &mut dyn FnMut());
+    fn while_moving(&self, _fd: RawFd, action: &mut dyn FnMut()) {
+        action();
+    }
 
     /// Readies the way to a peer, if a socket to it would be offloaded.
     fn warm_peer(&self, peer: SocketAddr) -> Result<(), Reason>;
 
     /// Adds its counters to a lane's statistics, and its connect times to `connects`.
-    fn report(&self, lane: &Lane, report: &mut stats::Lane, connects: &mut Histogram);
+    fn report(&self, _lane: &Lane, _report: &mut stats::Lane, _connects: &mut Histogram) {}
 
     /// Its counters on a lane, if it carries UDP there.
     fn udp_counters(&self, _lane: &Lane) -> Option<stats::UdpCounters> {

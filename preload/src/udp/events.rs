@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+use rustix::time::{self, TimerfdClockId, TimerfdFlags};
 use warmwire_host::network::Changes;
 
 use super::socket::State;
@@ -123,11 +123,7 @@ impl Timer {
         }
         let due = sys::now() + delay;
         if let Some((fd, old)) = timer.as_mut().filter(|it| it.1.is_none_or(|old| due < old)) {
-            let schedule = Itimerspec {
-                it_interval: kernel::timespec(Duration::ZERO),
-                it_value: kernel::timespec(delay.max(Duration::from_nanos(1))),
-            };
-            let _ = time::timerfd_settime(fd, TimerfdTimerFlags::empty(), &schedule);
+            let _ = kernel::set_timer(fd, delay.max(Duration::from_nanos(1)));
             *old = Some(due);
         }
     }

@@ -31,7 +31,7 @@ use rustix::net::SocketFlags;
 use slab::Slab;
 use socket::{State, UdpSocket};
 use warmwire_host::network::LocalMembers;
-use warmwire_host::stats::{self, Histogram, UdpCounters};
+use warmwire_host::stats::UdpCounters;
 
 use crate::descriptors::{ENTRIES, File, Placeholders, Reason, Records, Shortcut};
 use crate::lane::{Attached, Host, Lane};
@@ -39,7 +39,7 @@ use crate::readiness::{SourceSet, Sources, Watches};
 use crate::sys::outcome::{Attempt, Outcome};
 use crate::sys::settings::settings;
 use crate::sys::sync::{Arc, Mutex};
-use crate::transport::{Arrival, Event, Socket, Transport, Usage};
+use crate::transport::{Arrival, Event, Socket, Transport};
 
 pub struct Udp {
     /// Its place among the process's transports.
@@ -328,19 +328,9 @@ impl Transport for Udp {
     }
 
     /// A UDP socket can always be handed off, so none keeps a lane open.
-    fn usage(&self, _: &Lane) -> Usage {
-        Usage::default()
-    }
-
-    fn while_moving(&self, _: RawFd, action: &mut dyn FnMut()) {
-        action();
-    }
-
     fn warm_peer(&self, _: SocketAddr) -> Result<(), Reason> {
         Err(Reason::Call)
     }
-
-    fn report(&self, _: &Lane, _: &mut stats::Lane, _: &mut Histogram) {}
 
     fn udp_counters(&self, lane: &Lane) -> Option<UdpCounters> {
         Some(*self.lane(lane.index)?.lock_if_used()?.counters())

@@ -9,6 +9,7 @@ mod datagrams;
 mod diversion;
 mod filter;
 mod instructions;
+mod parcel;
 mod receive;
 mod sieve;
 mod socket;
@@ -29,6 +30,7 @@ use crate::{
 pub use diversion::Diversion;
 use diversion::Inlet;
 use filter::Filter;
+pub use parcel::Parcel;
 use receive::Receiver;
 use sieve::Sieve;
 use socket::Socket;
@@ -227,6 +229,13 @@ impl Ring for PacketRing {
         (self.transmitter).commit_and_flush(frame, &self.socket, &mut self.counters);
     }
 
+    fn detach(&mut self) -> Option<Parcel> {
+        let parcel = self.transmitter.detach(&self.socket);
+        self.counters.doorbells += u64::from(parcel.is_some());
+        self.flush();
+        parcel
+    }
+
     fn rehearse(&mut self) {
         self.transmitter.rehearse(&self.socket);
     }
@@ -270,6 +279,7 @@ impl Ring for PacketRing {
     fn maintain(&mut self) -> Result<(), RingFailure> {
         self.flush();
         self.counters.receive_drops += self.socket.take_drops();
+        self.counters.send_drops += self.socket.take_lost_parcels();
         match &self.inlet {
             Some(inlet) => inlet.check(&self.socket, self.interface),
             None if self.socket.is_bound_to(self.interface) => Ok(()),

@@ -1,6 +1,7 @@
 //! The packet socket and its options.
 
 use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::io::{Errno, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with, sockopt};
@@ -10,7 +11,10 @@ use crate::descriptor::Descriptor;
 use crate::error::{Context, Obstacle};
 use crate::syscall;
 
-pub struct Socket(Descriptor);
+pub struct Socket {
+    fd: Descriptor,
+    lost_parcels: AtomicU64,
+}
 
 impl Socket {
     pub fn new(given: Option<OwnedFd>) -> std::result::Result<Self, Obstacle> {
@@ -29,7 +33,10 @@ impl Socket {
             .map_err(|obstacle| {
                 obstacle.cure_for(Errno::AFNOSUPPORT, "use a kernel with CONFIG_PACKET")
             })?;
-        let socket = Self(Descriptor::keep(fd).context("cannot keep a packet socket")?);
+        let socket = Self {
+            fd: Descriptor::keep(fd).context("cannot keep a packet socket")?,
+            lost_parcels: AtomicU64::new(0),
+        };
         socket
             .set(libc::PACKET_VNET_HDR, &1)
             .context("cannot enable PACKET_VNET_HDR")?;
@@ -40,17 +47,17 @@ impl Socket {
 
     #[inline]
     pub fn descriptor(&self) -> &Descriptor {
-        &self.0
+        &self.fd
     }
 
     pub fn set<T>(&self, option: i32, value: &T) -> Result<()> {
-        syscall::set_option(&self.0, libc::SOL_PACKET, option, value)
+        syscall::set_option(&self.fd, libc::SOL_PACKET, option, value)
     }
 
     /// Raises both buffers to `bytes`, or as far as allowed, and returns the receive buffer's size.
     /// A socket that was enlarged by someone with more privilege is left as it is.
     pub fn grow_buffers(&self, bytes: usize) -> usize {
-        let fd = &self.0;
+        let fd = &self.fd;
         // The kernel doubles what it is told.
         let half = bytes / 2;
         let receive_buffer = || sockopt::socket_recv_buffer_size(fd).unwrap_or(0);
@@ -80,7 +87,7 @@ impl Socket {
             ..link_address(interface)
         };
         let arguments = [
-            syscall::number(&self.0),
+            syscall::number(&self.fd),
             &raw const address as usize,
             size_of_val(&address),
         ];
@@ -93,7 +100,7 @@ impl Socket {
         let mut address = link_address(interface);
         let mut len = size_of_val(&address) as libc::socklen_t;
         let arguments = [
-            syscall::number(&self.0),
+            syscall::number(&self.fd),
             &raw mut address as usize,
             &raw mut len as usize,
         ];
@@ -104,12 +111,20 @@ impl Socket {
 
     /// Forgets the `ENETDOWN` that a link leaves when it goes down.
     pub fn clear_error(&self) {
-        let _ = sockopt::socket_error(&self.0);
+        let _ = sockopt::socket_error(&self.fd);
+    }
+
+    pub fn note_lost_parcel(&self) {
+        self.lost_parcels.fetch_add(1, Relaxed);
+    }
+
+    pub fn take_lost_parcels(&self) -> u64 {
+        self.lost_parcels.swap(0, Relaxed)
     }
 
     /// Frames that found the ring full since the last call.
     pub fn take_drops(&self) -> u64 {
-        syscall::option_words::<u32, 2>(&self.0, libc::SOL_PACKET, libc::PACKET_STATISTICS)
+        syscall::option_words::<u32, 2>(&self.fd, libc::SOL_PACKET, libc::PACKET_STATISTICS)
             .map_or(0, |[_packets, drops]| drops.into())
     }
 }

@@ -3,11 +3,13 @@
 //! A `PACKET_TX_RING` would cost another RCU grace period at start-up, and 64 KiB for each slot.
 
 use std::mem;
+use std::sync::Arc;
 
 use rustix::io::{Errno, Result};
 use rustix::net::SendFlags;
 use syscalls::Sysno;
 
+use super::parcel::Parcel;
 use super::socket::{Socket, link_address};
 use super::virtio;
 use crate::mapping::Mapping;
@@ -197,6 +199,17 @@ impl Transmitter {
         }
     }
 
+    /// Takes the batch, if that is one ordinary frame.
+    #[inline]
+    pub fn detach(&mut self, socket: &Arc<Socket>) -> Option<Parcel> {
+        let len = (self.committed == 1).then_some(self.parts[0].iov_len)?;
+        // SAFETY: as in `reserve`. A batch starts at the start of the buffer.
+        let message = unsafe { self.buffer.bytes(0, len) };
+        let parcel = Parcel::new(socket, self.address.as_deref().copied(), message)?;
+        (self.used, self.committed) = (0, 0);
+        Some(parcel)
+    }
+
     /// Offers a frame that is shorter than an Ethernet header. The kernel refuses it only after it
     /// has allocated and filled a buffer.
     pub fn rehearse(&self, socket: &Socket) {
@@ -253,7 +266,7 @@ impl Transmitter {
 
 /// Saves the kernel from fetching a header and a vector.
 #[inline(always)]
-fn send_to(socket: &Socket, message: &[u8], to: Option<&libc::sockaddr_ll>) -> Result<usize> {
+pub fn send_to(socket: &Socket, message: &[u8], to: Option<&libc::sockaddr_ll>) -> Result<usize> {
     let (to, to_len) = to.map_or((0, 0), |to| {
         (std::ptr::from_ref(to) as usize, size_of_val(to))
     });

@@ -49,7 +49,9 @@ impl Counters {
     pub fn prepare(&self) {
         let shard = process_id() % SHARDS;
         self.shard.store(shard, Relaxed);
-        self.words[layout::count_at(shard, 0, Outcome::Offloaded)].fetch_add(0, Relaxed);
+        // The compiler would turn a plain zero into a load, which leaves the page read-only.
+        let zero = std::hint::black_box(0);
+        self.words[layout::count_at(shard, 0, Outcome::Offloaded)].fetch_add(zero, Relaxed);
     }
 
     /// Counts one connection.

@@ -335,15 +335,17 @@ impl State {
         (self.stack.poll_transmit(port.now, port.ring.reserve()?)).map(outgoing)
     }
 
-    /// Sends a lone small message at once, or declines.
+    /// Writes a lone small message into the ring's next buffer, or declines.
     #[inline(always)]
-    pub fn send_frame(&mut self, port: &mut Port, id: ConnectionId, bytes: &[u8]) -> bool {
+    pub fn frame_message(&mut self, port: &mut Port, key: u32, bytes: &[u8]) -> Option<Outgoing> {
         if port.batch.is_open() || port.is_observed || self.stack.wants_transmit() {
-            return false;
+            return None;
         }
-        let room = port.ring.reserve();
-        let frame = room.and_then(|room| self.stack.send_frame(port.now, id, bytes, room));
-        (frame.map(|frame| port.ring.commit_and_flush(outgoing(frame)))).is_some()
+        let id = self.connections[key].fast_send_id;
+        (self
+            .stack
+            .send_frame(port.now, id, bytes, port.ring.reserve()?))
+        .map(outgoing)
     }
 
     /// Tells a connection's watches of bytes that went straight to a reader, as the kernel would.

@@ -112,6 +112,10 @@ impl Acceptor {
             state.wait_for_client(group);
             return Ok(None);
         }
+        // The next client's SYN-ACK need not wait for this one's descriptor.
+        if !port.batch.is_open() {
+            port.flush(state);
+        }
         let (file, reuse) = tcp.placeholders.obtain(self.v6, flags)?;
         let id = (state.accept(port, group)).expect("the queue has a connection");
         let remote = state.stack.flow(id).remote;

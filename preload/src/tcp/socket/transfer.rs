@@ -72,11 +72,16 @@ fn before_write(state: &mut State, port: &mut Port, more: bool) {
 #[inline(always)]
 pub fn try_send(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int) -> Attempt {
     locked.poll_unless_fresh();
+    let is_shared = locked.is_shared();
     let (state, port) = locked.parts();
     if let [buffer] = buffers
         && flags & (UNUSUAL | MSG_MORE) == 0
-        && state.send_frame(port, state.connections[key].fast_send_id, buffer)
+        && let Some(frame) = state.frame_message(port, key, buffer)
     {
+        match is_shared {
+            true => port.send_unlocked(frame),
+            false => port.ring.commit_and_flush(frame),
+        }
         return Attempt::moved(buffer.len());
     }
     try_queue(state, port, key, buffers, flags)
