@@ -36,10 +36,10 @@ pub use delegation::{DeviceRule, RuleInstaller};
 pub use error::{OpenError, RingFailure, SteerError};
 pub use frame::ETHERNET_HEADER;
 pub use open::{
-    Backend, Interface, Opened, RingConfig, RingSize, open, open_or_divert, open_without_waiting,
-    survey_xdp,
+    Backend, Interface, Opened, RingConfig, RingSize, open, open_or_divert, open_to_grow,
+    open_without_waiting, survey_xdp,
 };
-pub use packet::{Diversion, PACKET_BUFFER_BYTES, Parcel};
+pub use packet::{Diversion, Inbox, PACKET_BUFFER_BYTES, Parcel};
 pub use ring::{
     Capabilities, Counters, Head, MOST_SCATTERED, Outgoing, Received, Ring, RingDescriptors,
 };

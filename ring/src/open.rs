@@ -101,7 +101,18 @@ pub fn open_or_divert(
     awaits_carrier: bool,
     divert: &dyn Fn() -> Option<Diversion>,
 ) -> Result<Opened, OpenError> {
-    let opened = open_first_that_suits(interface, config, divert)?;
+    open_to_grow(interface, (config, false), awaits_carrier, divert)
+}
+
+/// The same, but if it `starts_small`, a large `packet` ring gets its size only when it
+/// [grows](Ring::begin_growth).
+pub fn open_to_grow(
+    interface: &Interface,
+    (config, starts_small): (RingConfig, bool),
+    awaits_carrier: bool,
+    divert: &dyn Fn() -> Option<Diversion>,
+) -> Result<Opened, OpenError> {
+    let opened = open_first_that_suits(interface, (config, starts_small), divert)?;
     if awaits_carrier && opened.ring.capabilities().backend == Backend::Xdp {
         xdp::wait_for_carrier(interface);
     }
@@ -110,12 +121,12 @@ pub fn open_or_divert(
 
 fn open_first_that_suits(
     interface: &Interface,
-    mut config: RingConfig,
+    (mut config, starts_small): (RingConfig, bool),
     divert: &dyn Fn() -> Option<Diversion>,
 ) -> Result<Opened, OpenError> {
     let chosen = config.backend;
     let mut attempt = |backend| {
-        open_backend(backend, interface, &mut config, divert)
+        open_backend(backend, interface, (&mut config, starts_small), divert)
             .map_err(|obstacle| obstacle.locate(backend, interface))
     };
     if let Some(backend) = chosen {
@@ -139,7 +150,7 @@ pub fn survey_xdp(interface: &Interface) -> Result<XdpSurvey, OpenError> {
 fn open_backend(
     backend: Backend,
     interface: &Interface,
-    config: &mut RingConfig,
+    (config, starts_small): (&mut RingConfig, bool),
     divert: &dyn Fn() -> Option<Diversion>,
 ) -> Result<Opened, Obstacle> {
     match backend {
@@ -149,7 +160,7 @@ fn open_backend(
         }
         Backend::Packet => packet::open(
             interface,
-            config.size,
+            (config.size, starts_small),
             config.packet_socket.take(),
             divert(),
         ),

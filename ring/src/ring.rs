@@ -3,7 +3,9 @@
 use std::io::IoSliceMut;
 use std::os::fd::RawFd;
 
-use crate::{Backend, Departure, HardwareStamps, Parcel, RingFailure, Stamps, Underlay, frame};
+use crate::{
+    Backend, Departure, HardwareStamps, Inbox, Parcel, RingFailure, Stamps, Underlay, frame,
+};
 
 /// One receive and transmit queue pair.
 ///
@@ -134,6 +136,23 @@ pub trait Ring: Send {
     /// Handles device events, recovers from errors and collects drop counts. Call it when `faults`
     /// fires, and now and then.
     fn maintain(&mut self) -> Result<(), RingFailure>;
+
+    /// Whether it [started small](crate::open_to_grow), and has yet to grow.
+    fn can_grow(&self) -> bool {
+        false
+    }
+
+    /// Has new frames go to `larger`, or gives that back. Receive the old ones, and then call
+    /// [`finish_growth`](Ring::finish_growth). It takes a fraction of a millisecond.
+    fn begin_growth(&mut self, larger: Inbox) -> Result<(), Inbox> {
+        Err(larger)
+    }
+
+    /// Gives the small ring, whose last close waits for an RCU grace period. The
+    /// [`descriptors`](Ring::descriptors) have changed.
+    fn finish_growth(&mut self) -> Option<Inbox> {
+        None
+    }
 
     /// The interface has a new MAC address. The ring takes frames for that from now on, and writes it
     /// over the source of each one that it sends. False if it cannot, and must be replaced.

@@ -103,6 +103,10 @@ pub enum Request<'a> {
     Carried(Cow<'a, [Flow]>),
     /// Comes with UDP sockets, as `Add` does, and then a verbs device's command descriptor.
     DatagramDeviceRule(DeviceRule<DatagramRule>),
+    /// A packet socket, which gets a large ring after the answer.
+    LargeRing,
+    /// Like `LetGo`, but the keeper's close is to be the last.
+    Bury,
 }
 
 /// A request on the second line. A large block takes a while, and must not hold up the first.

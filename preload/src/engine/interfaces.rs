@@ -2,6 +2,7 @@
 
 use rustix::thread::CapabilitySet;
 use warmwire_host::network::Link;
+use warmwire_host::settings::Profile;
 use warmwire_ring::{Backend, Interface, Opened, RingConfig};
 
 use super::verbs_privileges::insists_on_verbs;
@@ -117,8 +118,16 @@ impl Engine {
             ..RingConfig::default()
         };
         let divert = || self.host.diversion(interface.index);
-        let open =
-            |config| warmwire_ring::open_or_divert(interface, config, how.awaits_carrier, &divert);
+        // Growing pauses the lane, and a burst that comes before it may be lost.
+        let starts_small = matches!(settings().profile, Profile::Default | Profile::Efficient);
+        let open = |config| {
+            warmwire_ring::open_to_grow(
+                interface,
+                (config, starts_small),
+                how.awaits_carrier,
+                &divert,
+            )
+        };
         if may_open_rings() {
             match open(config(settings().backend, None)) {
                 Err(why) if how.may_be_taken && insists_on_verbs() => {

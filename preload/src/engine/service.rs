@@ -173,6 +173,9 @@ impl Worker {
             if poller.lane.take_work_request() {
                 engine.process.tell(Event::Work(poller.lane));
             }
+            if poller.lane.grow() {
+                timeout = timeout.min(TICK);
+            }
             timeout = timeout.min(poller.before_sleep(&mut fds));
         }
         if heap::is_short() {

@@ -49,11 +49,13 @@ impl IdlePoller {
     /// Does the lane's work unless the program does. Gives the longest that the caller may sleep.
     pub fn before_sleep(&mut self, fds: &mut KernelFds) -> Duration {
         self.armed = 0..0;
-        self.lane.tick.stop();
+        let has_stopped_waiting = self.lane.tick.stop(sys::now());
         let heartbeat = self.lane.heartbeat();
         if std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat {
             (self.program_polled_at, self.batches) = (sys::now(), None);
-            return self.await_tick(fds);
+            if !has_stopped_waiting {
+                return self.await_tick(fds);
+            }
         }
         let mut guard = self.lane.ring().lock_for_service();
         let state = guard.state();
@@ -64,7 +66,7 @@ impl IdlePoller {
         }
         // Waking us would cost a latency-bound program its first exchange after a pause.
         let may_stop = settings().spin != Spin::Forever || self.lane.is_closed();
-        let needs_ticks = || self.lane.needs_ticks.load(Relaxed);
+        let needs_ticks = || self.lane.needs_ticks.load(Relaxed) || self.lane.growth.is_due();
         let stops = may_stop && now > self.program_polled_at + QUIET && !needs_ticks();
         if state.port.waiting.pollers.is_empty() && (stops || now < self.follows_until) {
             let start = fds.len();
@@ -86,7 +88,7 @@ impl IdlePoller {
         let waits = counts.spin_hits.load(Relaxed) + counts.sleeps.load(Relaxed);
         let keeps_waiting = waits > std::mem::replace(&mut self.waits, waits) + 1;
         if keeps_waiting
-            && !lane.needs_ticks.load(Relaxed)
+            && !lane.needs_service()
             && let Some(timer) = lane.tick.start(self.program_polled_at)
         {
             fds.push(kernel::readable(timer));

@@ -8,6 +8,7 @@ mod datagram_rules;
 mod diversion;
 mod firewall;
 mod flow_rules;
+mod growth;
 mod guard;
 mod host;
 mod idle_polling;
@@ -26,6 +27,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 pub use firewall::TRANSLATED;
+use growth::Growth;
 pub use guard::{Attached, Guard};
 pub use host::Host;
 pub use idle_polling::IdlePoller;
@@ -44,8 +46,8 @@ use warmwire_ring::{
 
 use crate::readiness::WaitCounts;
 use crate::sys::biased::Biased;
-use crate::sys::sync::Mutex;
-use crate::sys::{kernel, thread};
+use crate::sys::sync::{Arc, Mutex};
+use crate::sys::{Instant, heap, kernel, thread};
 
 pub struct Lane {
     /// Its index among the process's sources.
@@ -67,6 +69,7 @@ pub struct Lane {
     /// Counts the times that the program has polled.
     heartbeat: AtomicU32,
     tick: Tick,
+    growth: Growth,
     /// A protocol has work that is too slow for the program's threads.
     has_work: AtomicBool,
     is_closed: AtomicBool,
@@ -87,7 +90,10 @@ impl Lane {
                 (host.proofs).show(|sockets| host.keeper.install_datagrams(device, sockets, rule))
             }));
         host.has_used_verbs.fetch_or(delegates_rules, Relaxed);
+        let growth = Growth::new(opened.ring.can_grow());
+        let has_burst = Arc::clone(&growth.is_wanted);
         Lane {
+            growth,
             delegates_rules,
             is_diverted: opened.steering.diverts(),
             index,
@@ -104,13 +110,30 @@ impl Lane {
             has_work: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             steering: Mutex::new(opened.steering),
-            state: Biased::new(State::new(opened.ring, index), host.has_heavy_fence),
+            state: Biased::new(
+                State::new(opened.ring, index, has_burst),
+                host.has_heavy_fence,
+            ),
         }
     }
 
     /// Whether a rule in the ring keeps its frames from the kernel, even with no silencing.
     pub fn hides_frames(&self) -> bool {
         self.capabilities.steals || self.is_diverted
+    }
+
+    /// For a thread that is waiting, and has just polled the lane.
+    #[inline]
+    pub fn postpone_tick(&self, now: Instant) {
+        if self.tick.is_near(now) && !self.needs_service() {
+            self.tick.start(now);
+        }
+    }
+
+    /// Whether the service thread has more to do than to see that the program still polls.
+    #[inline(never)]
+    fn needs_service(&self) -> bool {
+        self.needs_ticks.load(Relaxed) || self.growth.is_due() || heap::is_short()
     }
 
     /// Whether a thread is waiting for its lock. A spinning thread should let that one in.

@@ -7,12 +7,14 @@ use warmwire_host::settings::Profile;
 
 use super::Lane;
 use crate::readiness::{Collected, EpollSet, KernelFds, Role, Source, WaitCounts, Waiting};
+use crate::sys::Instant;
 use crate::sys::settings::settings;
-use crate::sys::{Instant, heap};
 
 impl Source for Lane {
     fn poll(&self) -> Option<Instant> {
-        (!self.is_contended()).then(|| self.ring().lock().port().now)
+        let now = (!self.is_contended()).then(|| self.ring().lock().port().now)?;
+        self.postpone_tick(now);
+        Some(now)
     }
 
     fn start_waiting(&self) -> (Role, bool, Instant) {
@@ -22,9 +24,7 @@ impl Source for Lane {
         let pollers = &mut port.waiting.pollers;
         let (role, is_crowded, now) = (pollers.join(), pollers.is_crowded(port.now), port.now);
         drop(guard);
-        if self.tick.is_near(now) && !self.needs_ticks.load(Relaxed) && !heap::is_short() {
-            self.tick.start(now);
-        }
+        self.postpone_tick(now);
         (role, is_crowded, now)
     }
 

@@ -13,8 +13,13 @@ use crate::sys::Instant;
 use crate::sys::kernel::{self, Descriptor};
 use crate::sys::settings::settings;
 
-/// The longest that a frame or timer waits after the program has turned to other work.
+/// A frame or timer waits up to twice this long after the program has turned to other work.
 pub const TICK: Duration = Duration::from_millis(2);
+/// How often a waiting thread puts the look off.
+const PERIOD: Duration = Duration::from_millis(1);
+/// Moving a timer is cheap only if the kernel's own tick, mostly one of 4 ms or less, comes first.
+/// Otherwise it programs the hardware, which in a guest takes as long as the look.
+const DELAY: Duration = Duration::from_millis(5);
 
 pub struct Tick {
     /// `None` if the service thread has a core of its own.
@@ -33,17 +38,18 @@ impl Tick {
         }
     }
 
-    /// Sets it a tick from `now`. Gives the descriptor that is then readable.
+    /// Sets it anew. Gives the descriptor that is readable when it is due.
     pub fn start(&self, now: Instant) -> Option<RawFd> {
         let timer = self.timer.as_ref()?;
-        self.nears_at.store((now + TICK / 2).as_nanos(), Relaxed);
-        kernel::set_timer(timer, TICK).ok()?;
+        self.nears_at.store((now + PERIOD).as_nanos(), Relaxed);
+        kernel::set_timer(timer, DELAY).ok()?;
         Some(timer.as_raw_fd())
     }
 
-    /// The service thread no longer waits for it.
-    pub fn stop(&self) {
-        self.nears_at.store(u64::MAX, Relaxed);
+    /// The service thread no longer waits for it. True if it has not been put off for a tick or more.
+    pub fn stop(&self, now: Instant) -> bool {
+        let nears_at = self.nears_at.swap(u64::MAX, Relaxed);
+        now.as_nanos().saturating_sub(nears_at) >= TICK.as_nanos() as u64
     }
 
     #[inline]

@@ -4,6 +4,7 @@
 //! the lane's other protocols through their trait objects.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use warmwire_ring::{Head, Received, Ring};
@@ -13,12 +14,13 @@ use super::guard::Protocols;
 use super::stamping::{self, Stamping};
 use super::{Port, Protocol, Reader};
 use crate::readiness::{KernelFds, Target, Waiting, Watched, Watches};
+use crate::sys::sync::Arc;
 use crate::sys::{self, Instant, kernel, thread};
 
 /// The most frames that one call takes in, so that a flood cannot keep it from returning.
 const BUDGET: usize = 256;
 const DRAIN_BUDGET: usize = 1 << 16;
-/// Acknowledgements go out after this many frames, to keep the peer sending.
+/// Acknowledgements go out after this many frames, to keep the peer sending. A small ring then grows.
 const BURST: usize = 32;
 /// How soon to try a full transmit queue again, since no descriptor announces room in it.
 const RETRY: Duration = Duration::from_micros(50);
@@ -38,10 +40,11 @@ pub(super) struct State {
     polled_at: Instant,
     /// Changes whenever frames are taken from the ring.
     pub batches: u32,
+    has_burst: Arc<AtomicBool>,
 }
 
 impl State {
-    pub fn new(ring: Box<dyn Ring>, index: u8) -> Self {
+    pub fn new(ring: Box<dyn Ring>, index: u8, has_burst: Arc<AtomicBool>) -> Self {
         Self {
             port: Port {
                 ring,
@@ -58,6 +61,7 @@ impl State {
             has_backlog: false,
             polled_at: Instant::default(),
             batches: 0,
+            has_burst,
         }
     }
 
@@ -192,6 +196,7 @@ impl State {
         while taken < budget && self.take_frame(own) {
             taken += 1;
             if taken % BURST == 0 {
+                self.has_burst.store(true, Relaxed);
                 own.transmit(&mut self.port);
                 (self.protocols).each_other(own, |other| other.transmit(&mut self.port));
                 self.port.ring.flush();

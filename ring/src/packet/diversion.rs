@@ -30,13 +30,18 @@ impl Diversion {
 pub struct Inlet {
     /// The interface's name. From Linux 6.16 on, a firewall's hook stays with the name.
     name: Vec<u8>,
+    ether_type: u16,
 }
 
 impl Inlet {
     pub fn open(socket: &Socket, interface: u32, ether_type: u16) -> Result<Inlet> {
         let name = ioctl::name_of(socket.descriptor(), interface)?;
-        socket.bind_to_type(Diversion::LOOPBACK, ether_type)?;
-        Ok(Inlet { name })
+        let inlet = Inlet { name, ether_type };
+        inlet.bind(socket).map(|()| inlet)
+    }
+
+    pub fn bind(&self, socket: &Socket) -> Result<()> {
+        socket.bind_to_type(Diversion::LOOPBACK, self.ether_type)
     }
 
     /// Fails if frames can no longer come this way.

@@ -15,11 +15,11 @@ use rustix::io::Errno;
 
 use super::covers::Covers;
 use super::datagrams::{Datagrams, Detail};
+use super::inbox::Intake;
 use super::instructions::{ACCEPT, Family, REJECT, ancillary, compare, jump, load, statement};
 use super::sieve::Sieve;
-use super::socket::Socket;
 use crate::steering::{Pattern, Table, Transport};
-use crate::{Backend, SteerError, frame, syscall};
+use crate::{Backend, SteerError, frame};
 
 /// A jump to the part for UDP, until its distance is known.
 const TO_DATAGRAMS: sock_filter = statement(BPF_JMP | BPF_JA, u32::MAX - 1);
@@ -29,7 +29,7 @@ const TO_EXCLUDED: sock_filter = statement(BPF_JMP | BPF_JA, u32::MAX);
 const LONGEST_WITH_EXCLUSIONS: usize = libc::BPF_MAXINSNS as usize / 2;
 
 pub struct Filter {
-    socket: Arc<Socket>,
+    intake: Arc<Intake>,
     covers: Covers,
     datagrams: Datagrams,
     excluded: BTreeSet<Pattern>,
@@ -38,15 +38,15 @@ pub struct Filter {
 
 impl Filter {
     /// Starts with no rules.
-    pub fn new(socket: Arc<Socket>, sieve: Arc<Sieve>) -> Result<Self, Errno> {
+    pub fn new(intake: Arc<Intake>, sieve: Arc<Sieve>) -> Result<Self, Errno> {
         let filter = Self {
-            socket,
+            intake,
             covers: Covers::default(),
             datagrams: Datagrams::default(),
             excluded: BTreeSet::new(),
             sieve,
         };
-        filter.attach(&[REJECT])?;
+        filter.intake.attach(&[REJECT])?;
         Ok(filter)
     }
 
@@ -61,7 +61,7 @@ impl Filter {
             if detail == Detail::None {
                 self.sieve.switch_on(Transport::Udp);
             }
-            self.attach(&program)
+            self.intake.attach(&program)
         };
         match attempt(Detail::Full) {
             Err(_) if self.datagrams.rules() > 0 => attempt(Detail::None),
@@ -74,22 +74,8 @@ impl Filter {
         // Old and new program count against `optmem_max` together. If they do not both fit, it is
         // better to lose frames for a moment than to go on taking someone else's.
         if self.update() == Err(Errno::NOMEM) {
-            let _ = self.attach(&[REJECT]).and_then(|()| self.update());
+            let _ = self.intake.attach(&[REJECT]).and_then(|()| self.update());
         }
-    }
-
-    /// Replaces the socket's program atomically.
-    fn attach(&self, program: &[sock_filter]) -> Result<(), Errno> {
-        let program = libc::sock_fprog {
-            len: program.len() as u16,
-            filter: program.as_ptr().cast_mut(),
-        };
-        syscall::set_option(
-            self.socket.descriptor(),
-            libc::SOL_SOCKET,
-            libc::SO_ATTACH_FILTER,
-            &program,
-        )
     }
 }
 

@@ -8,6 +8,7 @@ mod covers;
 mod datagrams;
 mod diversion;
 mod filter;
+mod inbox;
 mod instructions;
 mod parcel;
 mod receive;
@@ -18,8 +19,9 @@ mod transmit;
 mod virtio;
 
 use std::io::IoSliceMut;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::error::{Context, Obstacle};
 use crate::steering::Counted;
@@ -30,6 +32,8 @@ use crate::{
 pub use diversion::Diversion;
 use diversion::Inlet;
 use filter::Filter;
+pub use inbox::Inbox;
+use inbox::Intake;
 pub use parcel::Parcel;
 use receive::Receiver;
 use sieve::Sieve;
@@ -41,22 +45,36 @@ const MIB: usize = 1 << 20;
 /// The most that a `packet` ring wants for each of its socket's buffers. Whoever makes the socket
 /// for a process without `CAP_NET_ADMIN` should force this size on it.
 pub const PACKET_BUFFER_BYTES: usize = 32 * MIB;
+const LARGE_RING: usize = 8 * MIB;
+/// 800 slots.
+const FIRST_RING: usize = 5 * MIB / 4;
+/// How long a frame that has passed a socket's filter may take to reach its ring.
+const IN_FLIGHT: Duration = Duration::from_micros(100);
 
+/// A large ring that `starts_small` gets its size when it [grows](Ring::begin_growth).
 pub fn open(
     interface: &Interface,
-    size: RingSize,
+    (size, starts_small): (RingSize, bool),
     given: Option<OwnedFd>,
     diversion: Option<Diversion>,
 ) -> Result<Opened, Obstacle> {
     // Only the ring is allocated up front. The socket buffers are limits.
     let (ring_bytes, buffer_bytes) = match size {
         RingSize::Small => (2 * MIB, 16 * MIB),
-        RingSize::Large => (8 * MIB, PACKET_BUFFER_BYTES),
+        RingSize::Large => (LARGE_RING, PACKET_BUFFER_BYTES),
     };
     let socket = Arc::new(Socket::new(given)?);
     let receive_buffer = socket.grow_buffers(buffer_bytes);
     let sieve = Arc::<Sieve>::default();
-    let receiver = Receiver::new(&socket, ring_bytes).context("cannot map a receive ring")?;
+    let can_grow = starts_small && size == RingSize::Large;
+    let (fd, first_bytes) = (
+        socket.descriptor().as_fd(),
+        if can_grow { FIRST_RING } else { ring_bytes },
+    );
+    let receiver =
+        receive::make_ring(fd, first_bytes).and_then(|()| Receiver::map(fd, first_bytes));
+    let receiver = receiver.context("cannot map a receive ring")?;
+    let intake = Intake::new(&socket);
     let transmitter = Transmitter::new(diversion.as_ref().map(|_| interface.index))
         .context("cannot allocate a send buffer")?;
     // Binding comes last: a running socket would wait for more grace periods, and take frames unfiltered.
@@ -67,19 +85,23 @@ pub fn open(
             (Some(inlet), diversion.steering)
         }
         None => {
-            let filter = Filter::new(Arc::clone(&socket), Arc::clone(&sieve))
+            let filter = Filter::new(Arc::clone(&intake), Arc::clone(&sieve))
                 .context("cannot attach a socket filter")?;
             (socket.bind(interface.index)).context("cannot bind a packet socket")?;
             (None, Counted::boxed(filter))
         }
     };
     let ring = PacketRing {
-        receive_burst: receive_buffer.min(receiver.capacity() * interface.mtu as usize),
+        receive_burst: receive_buffer.min(receive::slots_in(ring_bytes) * interface.mtu as usize),
         receiver,
         splitter: Splitter::new(),
         loses_merged_datagrams: splitter::are_dropped_by_kernel(&socket, interface.index),
         transmitter,
         socket,
+        intake,
+        can_grow,
+        successor: None,
+        wants_hardware_stamps: false,
         sieve,
         inlet,
         interface: interface.index,
@@ -98,6 +120,11 @@ struct PacketRing {
     loses_merged_datagrams: bool,
     transmitter: Transmitter,
     socket: Arc<Socket>,
+    intake: Arc<Intake>,
+    can_grow: bool,
+    /// Takes the frames while the last ones of a small ring are read.
+    successor: Option<Inbox>,
+    wants_hardware_stamps: bool,
     sieve: Arc<Sieve>,
     /// Set if the frames are diverted to the ring.
     inlet: Option<Inlet>,
@@ -136,6 +163,11 @@ impl PacketRing {
             true => self.receiver.long_head(),
             false => self.receive_any().map(Head::from),
         }
+    }
+
+    fn collect_drops(&mut self) {
+        self.counters.receive_drops += self.socket.take_drops();
+        self.counters.send_drops += self.socket.take_lost_parcels();
     }
 
     #[inline(never)]
@@ -252,8 +284,8 @@ impl Ring for PacketRing {
     }
 
     fn start_hardware_stamps(&mut self) {
-        // A slot holds one stamp. It is then the card's, for each frame that has one.
-        let _ = (self.socket).set(libc::PACKET_TIMESTAMP, &libc::SOF_TIMESTAMPING_RAW_HARDWARE);
+        self.wants_hardware_stamps = true;
+        self.socket.use_hardware_stamps();
     }
 
     fn received_stamps(&self) -> Stamps {
@@ -278,13 +310,43 @@ impl Ring for PacketRing {
 
     fn maintain(&mut self) -> Result<(), RingFailure> {
         self.flush();
-        self.counters.receive_drops += self.socket.take_drops();
-        self.counters.send_drops += self.socket.take_lost_parcels();
+        self.collect_drops();
         match &self.inlet {
             Some(inlet) => inlet.check(&self.socket, self.interface),
             None if self.socket.is_bound_to(self.interface) => Ok(()),
             None => Err(RingFailure::InterfaceGone),
         }
+    }
+
+    fn can_grow(&self) -> bool {
+        self.can_grow
+    }
+
+    fn begin_growth(&mut self, mut larger: Inbox) -> Result<(), Inbox> {
+        let socket = &larger.socket;
+        if self.wants_hardware_stamps {
+            socket.use_hardware_stamps();
+        }
+        let bind = || match &self.inlet {
+            Some(inlet) => inlet.bind(socket),
+            None => socket.bind(self.interface),
+        };
+        if !self.can_grow || bind().and_then(|()| self.intake.move_to(socket)).is_err() {
+            return Err(larger);
+        }
+        // Not libc's sleep, which is a cancellation point.
+        let _ = rustix::thread::nanosleep(&IN_FLIGHT.try_into().unwrap_or_default());
+        larger.receiver.discard_copies(&self.receiver, socket);
+        (self.can_grow, self.successor) = (false, Some(larger));
+        Ok(())
+    }
+
+    fn finish_growth(&mut self) -> Option<Inbox> {
+        let mut other = self.successor.take()?;
+        self.collect_drops();
+        std::mem::swap(&mut self.socket, &mut other.socket);
+        std::mem::swap(&mut self.receiver, &mut other.receiver);
+        Some(other)
     }
 
     fn set_mac(&mut self, mac: [u8; 6]) -> bool {

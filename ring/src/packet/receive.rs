@@ -6,6 +6,7 @@
 
 use std::io::IoSliceMut;
 use std::num::NonZeroU64;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -17,7 +18,7 @@ use super::sieve::Sieve;
 use super::socket::Socket;
 use super::virtio;
 use crate::mapping::Mapping;
-use crate::{Counters, Head, MOST_SCATTERED, Received, Stamps, frame};
+use crate::{Counters, Head, MOST_SCATTERED, Received, Stamps, frame, syscall};
 
 /// 76 bytes of headers and a 1514-byte frame. An odd number of cache lines spreads the slots'
 /// first lines, which are all that small frames touch, over the whole cache.
@@ -27,6 +28,9 @@ const BLOCK: usize = 64 << 10;
 const SLOTS_PER_BLOCK: usize = BLOCK / SLOT;
 /// An IP packet of 64 KiB and all that precedes it.
 pub const LONG_FRAME: usize = 68 << 10;
+/// Linux gives a frame to the newer of two sockets first. Were it otherwise, their stamps would be
+/// less than this many nanoseconds apart.
+const STAMPS_APART: u64 = 10_000;
 
 pub struct Receiver {
     ring: Mapping,
@@ -64,22 +68,29 @@ impl Slot {
     }
 }
 
+/// Waits for an RCU grace period.
+pub fn make_ring(socket: BorrowedFd<'_>, bytes: usize) -> Result<()> {
+    let blocks = bytes / BLOCK;
+    let request = libc::tpacket_req {
+        tp_block_size: BLOCK as u32,
+        tp_block_nr: blocks as u32,
+        tp_frame_size: SLOT as u32,
+        tp_frame_nr: slots_in(bytes) as u32,
+    };
+    let version = libc::tpacket_versions::TPACKET_V2 as i32;
+    syscall::set_option(socket, libc::SOL_PACKET, libc::PACKET_VERSION, &version)?;
+    syscall::set_option(socket, libc::SOL_PACKET, libc::PACKET_COPY_THRESH, &1)?;
+    syscall::set_option(socket, libc::SOL_PACKET, libc::PACKET_RX_RING, &request)
+}
+
+pub fn slots_in(ring_bytes: usize) -> usize {
+    ring_bytes / BLOCK * SLOTS_PER_BLOCK
+}
+
 impl Receiver {
-    pub fn new(socket: &Socket, bytes: usize) -> Result<Self> {
-        let blocks = bytes / BLOCK;
-        let request = libc::tpacket_req {
-            tp_block_size: BLOCK as u32,
-            tp_block_nr: blocks as u32,
-            tp_frame_size: SLOT as u32,
-            tp_frame_nr: (blocks * SLOTS_PER_BLOCK) as u32,
-        };
-        socket.set(
-            libc::PACKET_VERSION,
-            &(libc::tpacket_versions::TPACKET_V2 as i32),
-        )?;
-        socket.set(libc::PACKET_COPY_THRESH, &1)?;
-        socket.set(libc::PACKET_RX_RING, &request)?;
-        let ring = Mapping::of(socket.descriptor(), 0, blocks * BLOCK)?;
+    /// For a socket that [has a ring](make_ring) of that size.
+    pub fn map(socket: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
+        let ring = Mapping::of(socket, 0, bytes)?;
         Ok(Self {
             cursor: Slot::at(&ring, 0),
             left_in_block: SLOTS_PER_BLOCK - 1,
@@ -91,7 +102,7 @@ impl Receiver {
 
     /// The number of slots.
     pub fn capacity(&self) -> usize {
-        self.ring.len() / BLOCK * SLOTS_PER_BLOCK
+        slots_in(self.ring.len())
     }
 
     /// The next frame, behind its virtio header.
@@ -233,13 +244,51 @@ impl Receiver {
             if sieve.passes(&unsafe { contents(slot) }[virtio::HEADER..]) {
                 return true;
             }
-            if slot.status().load(Ordering::Relaxed) & libc::TP_STATUS_COPY != 0 {
-                let _ = self.fetch_long_frame(socket, 0);
-            }
-            self.take();
-            self.release();
+            self.discard(socket);
         }
         false
+    }
+
+    /// Discards the first frames, for as long as `old` has got them too and has yet to deliver them.
+    pub fn discard_copies(&mut self, old: &Self, socket: &Socket) {
+        let Some((first, _)) = self.waiting().next() else {
+            return;
+        };
+        // An earlier frame may look the same, but cannot be a copy.
+        let may_be_copy = |&(stamp, _): &(u64, _)| stamp + STAMPS_APART >= first;
+        let mut originals: Vec<_> = old.waiting().filter(may_be_copy).map(|it| it.1).collect();
+        let is_copy = |(_, frame): &(u64, &[u8])| {
+            let found = originals.iter().position(|original| original == frame);
+            found.map(|at| originals.remove(at)).is_some()
+        };
+        for _ in 0..self.waiting().take_while(is_copy).count() {
+            self.discard(socket);
+        }
+    }
+
+    /// The stamp and the slot's contents of each frame that has yet to be taken.
+    fn waiting(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        let block = (self.cursor.0.addr().get() - self.ring.at(0, 0).addr()) / BLOCK;
+        let first = (block + 1) * SLOTS_PER_BLOCK - 1 - self.left_in_block;
+        let places = first..first + self.capacity() - usize::from(self.held.is_some());
+        let slots = places.map(|place| {
+            let place = place % self.capacity();
+            let start = Slot::at(&self.ring, place / SLOTS_PER_BLOCK);
+            // SAFETY: the block has that slot.
+            Slot(unsafe { start.0.byte_add(place % SLOTS_PER_BLOCK * SLOT) })
+        });
+        // SAFETY: a filled slot stays ours until it has been taken and released.
+        (slots.take_while(Slot::is_filled))
+            .map(|slot| unsafe { (stamp_of(slot.0.read()), &*contents(slot)) })
+    }
+
+    /// Drops the next frame, which must have arrived.
+    fn discard(&mut self, socket: &Socket) {
+        if self.cursor.status().load(Ordering::Relaxed) & libc::TP_STATUS_COPY != 0 {
+            let _ = self.fetch_long_frame(socket, 0);
+        }
+        self.take();
+        self.release();
     }
 
     /// When the last frame arrived.
@@ -339,9 +388,13 @@ unsafe fn contents<'a>(slot: Slot) -> &'a mut [u8] {
     }
 }
 
+fn stamp_of(header: libc::tpacket2_hdr) -> u64 {
+    u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec)
+}
+
 /// The kernel stamps every slot, and says if it was by the card's clock.
 fn stamps_in(header: libc::tpacket2_hdr) -> Stamps {
-    let time = u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec);
+    let time = stamp_of(header);
     let is_hardware = header.tp_status & libc::TP_STATUS_TS_RAW_HARDWARE != 0;
     Stamps {
         software: NonZeroU64::new(time).filter(|_| !is_hardware),

@@ -33,16 +33,19 @@ impl Socket {
             .map_err(|obstacle| {
                 obstacle.cure_for(Errno::AFNOSUPPORT, "use a kernel with CONFIG_PACKET")
             })?;
-        let socket = Self {
-            fd: Descriptor::keep(fd).context("cannot keep a packet socket")?,
-            lost_parcels: AtomicU64::new(0),
-        };
+        let socket = Self::of(Descriptor::keep(fd).context("cannot keep a packet socket")?);
         socket
             .set(libc::PACKET_VNET_HDR, &1)
             .context("cannot enable PACKET_VNET_HDR")?;
+        Ok(socket)
+    }
+
+    pub fn of(fd: Descriptor) -> Self {
+        let lost_parcels = AtomicU64::new(0);
+        let socket = Self { fd, lost_parcels };
         // Only saves a clone for each frame that others send: the filter refuses them anyway.
         let _ = socket.set(libc::PACKET_IGNORE_OUTGOING, &1);
-        Ok(socket)
+        socket
     }
 
     #[inline]
@@ -112,6 +115,11 @@ impl Socket {
     /// Forgets the `ENETDOWN` that a link leaves when it goes down.
     pub fn clear_error(&self) {
         let _ = sockopt::socket_error(&self.fd);
+    }
+
+    /// A slot holds one stamp. It is then the card's, for each frame that has one.
+    pub fn use_hardware_stamps(&self) {
+        let _ = self.set(libc::PACKET_TIMESTAMP, &libc::SOF_TIMESTAMPING_RAW_HARDWARE);
     }
 
     pub fn note_lost_parcel(&self) {

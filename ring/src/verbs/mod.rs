@@ -68,7 +68,7 @@ pub fn open(
             return open_on(interface);
         };
         let direct = open_on(&function)?;
-        let synthetic = crate::packet::open(interface, RingSize::Small, None, None)?;
+        let synthetic = crate::packet::open(interface, (RingSize::Small, false), None, None)?;
         return Ok(netvsc::join(direct, synthetic));
     }
     if let Some((bond, _)) = underlay.bond() {

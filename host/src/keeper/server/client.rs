@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, Shutdown, SocketType};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use serde::Serialize;
 use warmwire_ring::{DatagramRule, DeviceRule};
@@ -15,6 +15,7 @@ use warmwire_stack::Snapshot;
 
 use super::ports::Reservations;
 use super::rights::{self, Rights, Shown};
+use super::sockets::{Sockets, packet_socket};
 use super::{farewell, firewall, worker};
 use crate::forward::raw;
 use crate::handoff::{self, Placement, RestoreError};
@@ -24,7 +25,6 @@ use crate::keeper::silence::{self, Action, Duties, Item, Silencer};
 use crate::{icmp, sockopt, takeover};
 
 const MAX_LEDGERS: usize = 512;
-const MAX_OUTLIVED: usize = 128;
 /// How long a process that has left is given to end. One that has called `exec` lives on.
 const PARTING: Timespec = Timespec {
     tv_sec: 0,
@@ -61,7 +61,7 @@ struct Client {
     /// The addresses that were found to be this host's.
     local: HashSet<IpAddr>,
     ledgers: Vec<OwnedFd>,
-    outlived: Vec<OwnedFd>,
+    sockets: Sockets,
     may_vanish: bool,
     firewall: firewall::Proxy,
 }
@@ -107,7 +107,7 @@ pub fn serve([line, ports_line]: [OwnedFd; 2], privileges: Privileges) {
         duties: None,
         local: HashSet::new(),
         ledgers: Vec::new(),
-        outlived: Vec::new(),
+        sockets: Sockets::default(),
         may_vanish: false,
         firewall: firewall::Proxy::default(),
     };
@@ -177,17 +177,6 @@ fn reply<T: Serialize>(line: &OwnedFd, answer: Result<T, Refusal>) -> rustix::io
     line::send(line, &answer, &[], &mut Lifetime(None))
 }
 
-/// A client that has dropped root could not raise the buffers beyond `net.core.rmem_max` itself.
-fn packet_socket() -> Result<OwnedFd, Refusal> {
-    let flags = SocketFlags::CLOEXEC;
-    let socket = net::socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None)?;
-    // The kernel doubles what it is told. Where we may not, the ring takes what it can get.
-    let half = warmwire_ring::PACKET_BUFFER_BYTES / 2;
-    let _ = net::sockopt::set_socket_recv_buffer_size_force(&socket, half);
-    let _ = net::sockopt::set_socket_send_buffer_size_force(&socket, half);
-    Ok(socket)
-}
-
 impl Client {
     fn welcome(&mut self, pid: i32, privileges: Privileges) -> rustix::io::Result<Next> {
         let (mut sockets, mut tables) = (Vec::new(), None);
@@ -239,6 +228,14 @@ impl Client {
             (Ok(Request::PacketSocket), None) => {
                 self.answer_with(packet_socket().map(|socket| ((), vec![socket])))
             }
+            (Ok(Request::LargeRing), None) => {
+                let outcome = self.sockets.large_ring();
+                self.answer_with(outcome.map(|socket| ((), vec![socket])))
+            }
+            (Ok(Request::Bury), Some(socket)) => {
+                let outcome = self.sockets.bury(socket);
+                self.answer(outcome)
+            }
             (Ok(Request::IcmpSockets), None) => self.answer_with(
                 icmp::open_sockets()
                     .map(|sockets| ((), sockets))
@@ -288,12 +285,11 @@ impl Client {
                 self.answer(outcome)
             }
             (Ok(Request::Outlive), Some(socket)) => {
-                let outcome = self.outlive(socket);
+                let outcome = self.sockets.outlive(socket);
                 self.answer(outcome)
             }
             (Ok(Request::LetGo), Some(socket)) => {
-                let inode = |fd: &OwnedFd| rustix::fs::fstat(fd).map(|status| status.st_ino);
-                self.outlived.retain(|copy| inode(copy) != inode(&socket));
+                self.sockets.let_go(&socket);
                 drop(socket);
                 self.answer(Ok(()))
             }
@@ -457,20 +453,6 @@ impl Client {
             return Err(Refusal::TooMany);
         }
         self.ledgers.push(file);
-        Ok(())
-    }
-
-    fn outlive(&mut self, socket: OwnedFd) -> Result<(), Refusal> {
-        // Anything else, such as the session's own line, could keep the keeper alive.
-        if ![AddressFamily::PACKET, AddressFamily::NETLINK]
-            .contains(&net::sockopt::socket_domain(&socket)?)
-        {
-            return Err(Refusal::Malformed);
-        }
-        if self.outlived.len() >= MAX_OUTLIVED {
-            return Err(Refusal::TooMany);
-        }
-        self.outlived.push(socket);
         Ok(())
     }
 

@@ -7,6 +7,7 @@ mod farewell;
 mod firewall;
 mod ports;
 mod rights;
+mod sockets;
 mod worker;
 
 use std::os::fd::{BorrowedFd, OwnedFd};

@@ -201,7 +201,7 @@ pub fn spin(socket: &TcpSocket, buffer: &mut [u8]) -> Option<(Instant, usize)> {
         return None;
     };
     let lane = (socket.tcp.lane(to.lane())).filter(|lane| !lane.is_contended())?;
-    lane.with_lock_only(|locked| {
+    let (now, count) = lane.with_lock_only(|locked| {
         let id = (socket.file.entry() == entry).then(|| locked.connections[to.key()].id)?;
         let count = locked.spin_and_read(reader(id, buffer));
         let (state, port) = locked.parts();
@@ -209,7 +209,11 @@ pub fn spin(socket: &TcpSocket, buffer: &mut [u8]) -> Option<(Instant, usize)> {
             state.note_read_directly(port, to.key());
         }
         Some((port.now, count.unwrap_or(0)))
-    })
+    })?;
+    if count == 0 {
+        lane.postpone_tick(now);
+    }
+    Some((now, count))
 }
 
 #[inline(never)]

@@ -224,6 +224,14 @@ impl State {
         }
     }
 
+    /// A server or subscriber with more room than a small ring has expects bursts from the start.
+    fn make_room(&self, lane: &UdpLane, terms: &Terms) {
+        const SMALL_RING_HOLDS: usize = 512 << 10;
+        if terms.receive_buffer > SMALL_RING_HOLDS && (self.is_due || !self.groups.is_empty()) {
+            lane.grow_now();
+        }
+    }
+
     fn own_lanes(&self) -> impl Iterator<Item = &'static UdpLane> + use<> {
         self.udp.lanes_in(self.lanes)
     }
@@ -234,6 +242,7 @@ impl State {
         let mut terms = None;
         for lane in self.own_lanes() {
             let terms = *terms.get_or_insert_with(|| self.terms());
+            self.make_room(lane, &terms);
             let mut locked = lane.lock();
             if let Some(endpoint) = locked.endpoint(self.key) {
                 endpoint.terms = terms;
@@ -248,7 +257,9 @@ impl State {
         if SourceSet::of(lane.index).without(self.lanes).is_empty() {
             return;
         }
-        let (terms, mut locked) = (self.terms(), lane.attached().lock_only());
+        let terms = self.terms();
+        self.make_room(lane, &terms);
+        let mut locked = lane.attached().lock_only();
         locked.add_endpoint(self.key, terms);
         self.start_stamping(locked.port());
         self.lanes |= SourceSet::of(lane.index);

@@ -1,5 +1,7 @@
 //! One process's dealings with the keeper.
 
+mod sockets;
+
 use std::borrow::Cow;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
@@ -75,12 +77,6 @@ impl Session {
     /// Hangs up if the keeper dies or is given up. Poll it for that alone: answers make it readable.
     pub fn descriptor(&self) -> RawFd {
         self.main.socket.as_raw_fd()
-    }
-
-    /// A new `AF_PACKET` socket, with no protocol and not bound, and with a ring's buffer sizes.
-    pub fn packet_socket(&self) -> io::Result<OwnedFd> {
-        let ((), mut sockets) = self.main.call(&Request::PacketSocket, &[])?;
-        Ok(sockets.pop().ok_or(Errno::PROTO)?)
     }
 
     /// Takes an unpredictable, aligned block of at most `len` ephemeral ports from the kernel, for
@@ -410,11 +406,6 @@ impl Session {
         })
     }
 
-    /// Undoes [`outlive`](Self::outlive), for a socket that the process is about to close.
-    pub fn let_go(&self, socket: BorrowedFd<'_>) {
-        let _ = self.main.call::<()>(&Request::LetGo, &[socket]);
-    }
-
     /// What the firewall would do to IPv4 and to IPv6, as the keeper reads it now.
     pub fn firewall(&self) -> io::Result<[Option<Filtering>; 2]> {
         Ok(self.main.call(&Request::Firewall, &[])?.0)
@@ -463,12 +454,6 @@ impl Session {
     /// [`leave`](Self::leave).
     pub fn ledger(&self) -> Ledger {
         Ledger::new(|file| self.main.call::<()>(&Request::Ledger, &[file]).map(drop))
-    }
-
-    /// Has the keeper hold a copy of a socket until this process has ended. The last close of a
-    /// packet or netfilter socket waits out an RCU grace period, which would delay every exit.
-    pub fn outlive(&self, socket: BorrowedFd<'_>) {
-        let _ = self.main.call::<()>(&Request::Outlive, &[socket]);
     }
 
     /// Ends the session in good order. The rules are gone on return, and the ports soon after.
