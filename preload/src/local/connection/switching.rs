@@ -140,8 +140,14 @@ impl Connection {
     /// Makes the coming `close` act as it would if the kernel had the unread bytes.
     pub fn before_close(&mut self, reason: Reason) {
         self.refresh();
-        if self.reader.unread() > 0 {
-            self.with_own_fd(kernel_socket::reset_on_close);
+        if self.reader.outstanding() > 0 {
+            // The reset comes before the peer is asked to flush, since that would take the error
+            // which its program is due.
+            self.reclaim();
+            self.with_own_fd(|fd| {
+                kernel_socket::reset_on_close(fd);
+                kernel_socket::reset(fd);
+            });
         }
         self.depart(Departure::for_good(reason));
     }
