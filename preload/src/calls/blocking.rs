@@ -158,7 +158,7 @@ impl<O: Operation> Condition for Waiting<'_, O> {
         is_reading.then(|| self.held.socket.arm_futex())?
     }
 
-    fn keep_warm(&self) {
-        (self.held.process.engine().iter()).for_each(|engine| engine.warm_caches());
+    fn use_idle_time(&self, is_spinning: bool) {
+        self.held.process.use_idle_time(is_spinning);
     }
 }

@@ -324,7 +324,7 @@ impl Condition for AnyEvent<'_> {
         self.set.has_kernel_members()
     }
 
-    fn keep_warm(&self) {
-        (self.process.engine().iter()).for_each(|engine| engine.warm_caches());
+    fn use_idle_time(&self, is_spinning: bool) {
+        self.process.use_idle_time(is_spinning);
     }
 }

@@ -176,7 +176,7 @@ impl Condition for AnyReady<'_> {
         }
     }
 
-    fn keep_warm(&self) {
-        (self.process.engine().iter()).for_each(|engine| engine.warm_caches());
+    fn use_idle_time(&self, is_spinning: bool) {
+        self.process.use_idle_time(is_spinning);
     }
 }

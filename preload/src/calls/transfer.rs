@@ -236,7 +236,8 @@ impl Operation for Receiving<'_, '_> {
 
     #[inline]
     fn spin(&mut self, held: Held) -> Option<(Instant, bool)> {
-        let is_plain = self.flags & (MSG_PEEK | MSG_TRUNC) == 0;
+        // Bytes that skipped the queue would not count towards its low-water mark.
+        let is_plain = self.flags & (MSG_PEEK | MSG_TRUNC) == 0 && self.low_water <= 1;
         let (now, count) = held
             .socket
             .spin(self.buffers.first_mut().filter(|_| is_plain)?)?;

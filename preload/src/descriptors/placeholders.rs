@@ -13,7 +13,7 @@ use rustix::process::{Resource, Uid, getrlimit};
 
 use super::File;
 use crate::sys::kernel::{self, Descriptor};
-use crate::sys::sync::{Arc, AtomicBool, AtomicU64, Mutex};
+use crate::sys::sync::{Arc, AtomicU64, AtomicUsize, Mutex};
 use crate::sys::{thread, user};
 
 /// Made ahead, for IPv4 and for IPv6.
@@ -21,6 +21,8 @@ const AHEAD: [usize; 2] = [8, 4];
 /// A family that is down to this many is topped up to that many.
 const LOW: usize = 2;
 const TOPPED_UP: usize = 24;
+/// Each takes a few microseconds, for which the program's next event may have to wait.
+const AT_ONCE: usize = 4;
 /// Copies at any time, lent or not. They count against the program's limit on open files.
 const MOST: usize = 128;
 const SHARE_OF_LIMIT: u64 = 64;
@@ -47,15 +49,15 @@ pub struct Spare {
 pub struct Placeholders {
     spares: Mutex<Spares>,
     forks: AtomicU64,
-    /// A family has just run low.
-    is_low: AtomicBool,
+    /// The address of the thread that has run a family low, or zero.
+    restocker: AtomicUsize,
 }
 
 #[derive(Default)]
 struct Spares {
     /// By family. Each says whether it is non-blocking.
     free: [Vec<(Spare, bool)>; 2],
-    /// The families that have run low since the last top-up.
+    /// The families that have run low, and have yet to be topped up.
     wanted: [bool; 2],
     /// Zero while no spares are kept.
     most: usize,
@@ -97,27 +99,35 @@ impl Placeholders {
     fn take_spare(&self, family: usize) -> Option<(Spare, bool)> {
         let mut spares = self.spares.lock();
         let spare = spares.free[family].pop()?;
-        if spares.free[family].len() <= LOW && spares.has_room() && !spares.wanted[family] {
+        if spares.free[family].len() <= LOW && spares.has_room() {
             spares.wanted[family] = true;
-            self.is_low.store(true, Relaxed);
+            self.restocker.store(thread::address(), Relaxed);
         }
         Some(spare)
     }
 
-    /// Whether it is time to have the service thread [`top_up`](Self::top_up). True only once.
+    /// Makes a few more spares, if the calling thread has run them low. It has nothing else to do.
+    ///
+    /// Each has the lowest free number for a moment. So no other thread may make them: the program
+    /// may count on that number, or `dup2` onto it.
     #[inline]
-    pub fn take_request(&self) -> bool {
-        self.is_low.load(Relaxed) && self.is_low.swap(false, Relaxed)
+    pub fn top_up(&self) {
+        if self.restocker.load(Relaxed) == thread::address() {
+            self.restock();
+        }
     }
 
-    /// Makes more spares for the families that have run low.
-    pub fn top_up(&self) {
-        for family in 0..2 {
-            if self.spares.lock().wanted[family] {
-                self.make_spares(family, TOPPED_UP);
-                self.spares.lock().wanted[family] = false;
-            }
-        }
+    #[cold]
+    fn restock(&self) {
+        let mut spares = self.spares.lock();
+        let Some(family) = spares.wanted.iter().position(|&it| it) else {
+            return self.restocker.store(0, Relaxed);
+        };
+        let count = TOPPED_UP.min(spares.free[family].len() + AT_ONCE);
+        drop(spares);
+        self.make_spares(family, count);
+        spares = self.spares.lock();
+        spares.wanted[family] = (count..TOPPED_UP).contains(&spares.free[family].len());
     }
 
     /// Makes each without the lock, for which the program would wait.

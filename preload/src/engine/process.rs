@@ -165,6 +165,14 @@ impl Process {
         self.engine.get().copied()
     }
 
+    /// For a thread that waits, and has nothing to do.
+    pub fn use_idle_time(&self, is_spinning: bool) {
+        self.placeholders.top_up();
+        if let Some(engine) = self.engine().filter(|_| is_spinning) {
+            engine.warm_caches();
+        }
+    }
+
     #[inline]
     pub fn is_forbidden(&self) -> bool {
         self.is_forbidden.load(Relaxed)

@@ -49,13 +49,21 @@ impl IdlePoller {
     /// Does the lane's work unless the program does. Gives the longest that the caller may sleep.
     pub fn before_sleep(&mut self, fds: &mut KernelFds) -> Duration {
         self.armed = 0..0;
-        let has_stopped_waiting = self.lane.tick.stop(sys::now());
-        let heartbeat = self.lane.heartbeat();
-        if std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat {
+        let (heartbeat, tick) = (self.lane.heartbeat(), &self.lane.tick);
+        let has_polled = std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat;
+        if has_polled {
             (self.program_polled_at, self.batches) = (sys::now(), None);
-            if !has_stopped_waiting {
-                return self.await_tick(fds);
+            // A wake-up for another cause must not put the tick off.
+            if let Some(timer) = tick.running(self.program_polled_at)
+                && !self.lane.needs_service()
+            {
+                fds.push(kernel::readable(timer));
+                return Duration::MAX;
             }
+        }
+        let has_stopped_waiting = tick.stop(sys::now());
+        if has_polled && !has_stopped_waiting {
+            return self.await_tick(fds);
         }
         let mut guard = self.lane.ring().lock_for_service();
         let state = guard.state();

@@ -13,7 +13,7 @@ use crate::sys::Instant;
 use crate::sys::kernel::{self, Descriptor};
 use crate::sys::settings::settings;
 
-/// A frame or timer waits up to twice this long after the program has turned to other work.
+/// After the program has turned to other work, a frame or timer waits for up to this and [`DELAY`].
 pub const TICK: Duration = Duration::from_millis(2);
 /// How often a waiting thread puts the look off.
 const PERIOD: Duration = Duration::from_millis(1);
@@ -44,6 +44,12 @@ impl Tick {
         self.nears_at.store((now + PERIOD).as_nanos(), Relaxed);
         kernel::set_timer(timer, DELAY).ok()?;
         Some(timer.as_raw_fd())
+    }
+
+    /// That descriptor, if it has been set or put off within a tick.
+    pub fn running(&self, now: Instant) -> Option<RawFd> {
+        let ends = (self.nears_at.load(Relaxed)).checked_add(TICK.as_nanos() as u64)?;
+        (now.as_nanos() < ends).then(|| Some(self.timer.as_ref()?.as_raw_fd()))?
     }
 
     /// The service thread no longer waits for it. True if it has not been put off for a tick or more.

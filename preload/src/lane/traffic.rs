@@ -286,7 +286,7 @@ impl State {
     #[inline(never)]
     fn flush_or_hold<P: Protocol>(&mut self, own: &mut P) {
         let port = &mut self.port;
-        let is_own_turn = port.batch.is_owned_by(this_thread());
+        let is_own_turn = port.batch.is_owned_by(thread::address());
         if is_own_turn && !port.batch.is_due(port.now) && !port.is_observed {
             let mut has_output = port.ring.has_unsent() || (own.is_batched() && own.has_output());
             (self.protocols).each_other(own, |it| has_output |= it.is_batched() && it.has_output());
@@ -297,7 +297,7 @@ impl State {
         } else if is_own_turn {
             if self.close_batch(own) && !self.port.is_observed {
                 // Sending has taken time.
-                self.port.batch.renew(this_thread(), sys::now());
+                self.port.batch.renew(thread::address(), sys::now());
             }
             return;
         }
@@ -310,7 +310,7 @@ impl State {
     pub fn begin_turn(&mut self) {
         // A stamp or a capture is to show when the program wrote.
         if !self.port.is_observed {
-            self.port.batch.open(this_thread(), self.port.now);
+            self.port.batch.open(thread::address(), self.port.now);
         }
     }
 
@@ -413,11 +413,6 @@ fn hold<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
         true => _ = catch_unwind(AssertUnwindSafe(|| protocol.announce(port))),
         false => flush(protocol, port),
     }
-}
-
-#[inline(always)]
-fn this_thread() -> usize {
-    std::ptr::from_ref(thread::current()).addr()
 }
 
 impl Watched for Protocols {

@@ -126,7 +126,7 @@ mod tests {
         let (turns, pause, mut now) = (Turns::new(), Pause::new(), Instant::from_nanos(1));
         let take = |&delay| {
             let delay = Duration::from_micros(delay);
-            now = now + delay;
+            now += delay;
             pause.start(now, turns.note(delay)?);
             let began = std::mem::replace(&mut now, Instant::from_nanos(pause.ends.load(Relaxed)));
             Some(now.saturating_duration_since(began).as_millis())

@@ -54,8 +54,8 @@ pub trait Condition {
         None
     }
 
-    /// Called about once a millisecond during an endless spin.
-    fn keep_warm(&self) {}
+    /// Called before each sleep, and about once a millisecond during an endless spin.
+    fn use_idle_time(&self, _is_spinning: bool) {}
 }
 
 /// How long a call waits, and what a signal does to it.
@@ -121,7 +121,7 @@ pub fn until<C: Condition>(
             return condition.check(true);
         }
         if !condition.sources().is_empty()
-            && spinner.goes_on(now, &mut polling, || condition.keep_warm())
+            && spinner.goes_on(now, &mut polling, || condition.use_idle_time(true))
         {
             if now >= kernel_due {
                 (kernel_due, thorough) = (now + KERNEL_PERIOD, condition.has_kernel_part());
@@ -146,6 +146,7 @@ pub fn until<C: Condition>(
                 (thorough, now) = (true, sys::now());
                 continue;
             }
+            condition.use_idle_time(false);
             let mut fds = KernelFds::new();
             condition.kernel_fds(&mut fds);
             let recheck = condition.recheck();

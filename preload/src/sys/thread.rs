@@ -83,6 +83,12 @@ pub fn current() -> &'static Thread {
     known().unwrap_or_else(register)
 }
 
+/// Tells the calling thread from the other living ones.
+#[inline(always)]
+pub fn address() -> usize {
+    std::ptr::from_ref(current()).addr()
+}
+
 /// Whether the calling thread is running our code. Hooks then pass everything through.
 #[inline]
 pub fn is_inside() -> bool {

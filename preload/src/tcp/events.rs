@@ -16,7 +16,6 @@ pub fn handle(tcp: &Tcp, event: Event) {
                 asymmetry::find_owners(tcp, lane);
                 lane.do_work();
             }
-            tcp.placeholders.top_up();
             take_over::run(tcp);
         }
         Event::Tick => listener::pass_on_unaccepted(tcp),

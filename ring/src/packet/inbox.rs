@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use libc::sock_filter;
 use rustix::io::Result;
+use rustix::thread::{NanosleepRelativeResult, Timespec, nanosleep};
 
 use super::instructions::{ACCEPT, REJECT};
 use super::receive::{self, Receiver};
@@ -32,10 +33,12 @@ impl Inbox {
         Ok(receive::make_ring(socket, LARGE_RING)?)
     }
 
-    /// Gives the socket back until it has been [prepared](Self::prepare).
-    pub fn map(socket: Descriptor) -> std::result::Result<Self, Descriptor> {
-        let Ok(receiver) = Receiver::map(socket.as_fd(), LARGE_RING) else {
-            return Err(socket);
+    /// Gives the socket back on failure. That is [`InvalidInput`](io::ErrorKind::InvalidInput) until
+    /// it has been [prepared](Self::prepare).
+    pub fn map(socket: Descriptor) -> std::result::Result<Self, (Descriptor, io::Error)> {
+        let receiver = match Receiver::map(socket.as_fd(), LARGE_RING) {
+            Ok(receiver) => receiver,
+            Err(error) => return Err((socket, error.into())),
         };
         let socket = Arc::new(Socket::of(socket));
         socket.grow_buffers(PACKET_BUFFER_BYTES);
@@ -70,13 +73,28 @@ impl Intake {
     pub fn move_to(&self, new: &Arc<Socket>) -> Result<()> {
         let (socket, program) = &mut *self.lock();
         attach(new.descriptor(), program)?;
+        // A frame that the new socket has just refused may have yet to reach the old one.
+        await_frames_in_flight();
         attach(socket.descriptor(), &[REJECT])?;
+        await_frames_in_flight();
         *socket = Arc::clone(new);
         Ok(())
     }
 
     fn lock(&self) -> MutexGuard<'_, (Arc<Socket>, Vec<sock_filter>)> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The kernel takes about a microsecond to show a frame to both sockets.
+fn await_frames_in_flight() {
+    let mut left = Timespec {
+        tv_sec: 0,
+        tv_nsec: 100_000,
+    };
+    // Not libc's sleep, which is a cancellation point.
+    while let NanosleepRelativeResult::Interrupted(rest) = nanosleep(&left) {
+        left = rest;
     }
 }
 

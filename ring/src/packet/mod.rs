@@ -21,7 +21,6 @@ mod virtio;
 use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::error::{Context, Obstacle};
 use crate::steering::Counted;
@@ -48,8 +47,6 @@ pub const PACKET_BUFFER_BYTES: usize = 32 * MIB;
 const LARGE_RING: usize = 8 * MIB;
 /// 800 slots.
 const FIRST_RING: usize = 5 * MIB / 4;
-/// How long a frame that has passed a socket's filter may take to reach its ring.
-const IN_FLIGHT: Duration = Duration::from_micros(100);
 
 /// A large ring that `starts_small` gets its size when it [grows](Ring::begin_growth).
 pub fn open(
@@ -334,9 +331,7 @@ impl Ring for PacketRing {
         if !self.can_grow || bind().and_then(|()| self.intake.move_to(socket)).is_err() {
             return Err(larger);
         }
-        // Not libc's sleep, which is a cancellation point.
-        let _ = rustix::thread::nanosleep(&IN_FLIGHT.try_into().unwrap_or_default());
-        larger.receiver.discard_copies(&self.receiver, socket);
+        larger.receiver.void_copies(&self.receiver);
         (self.can_grow, self.successor) = (false, Some(larger));
         Ok(())
     }

@@ -35,7 +35,7 @@ impl Parcel {
         })
     }
 
-    /// Sends it. If the interface does not take it, it is lost, and the ring counts that.
+    /// Sends it. If the interface does not take it, even for congestion, it is lost, and the ring counts that.
     pub fn send(&self) {
         let send = || send_to(&self.socket, &self.bytes[..self.len], self.address.as_ref());
         // A link that was down is reported once, even if it is up again.

@@ -28,9 +28,8 @@ const BLOCK: usize = 64 << 10;
 const SLOTS_PER_BLOCK: usize = BLOCK / SLOT;
 /// An IP packet of 64 KiB and all that precedes it.
 pub const LONG_FRAME: usize = 68 << 10;
-/// Linux gives a frame to the newer of two sockets first. Were it otherwise, their stamps would be
-/// less than this many nanoseconds apart.
-const STAMPS_APART: u64 = 10_000;
+/// In place of a frame's length: it is to be skipped.
+const VOID: u32 = 0;
 
 pub struct Receiver {
     ring: Mapping,
@@ -59,6 +58,12 @@ impl Slot {
     #[inline]
     fn is_filled(&self) -> bool {
         self.status().load(Ordering::Acquire) & libc::TP_STATUS_USER != 0
+    }
+
+    /// For a filled slot.
+    fn is_void(&self) -> bool {
+        // SAFETY: it starts with a header, which the kernel leaves alone until it is released.
+        unsafe { (*self.0.as_ptr()).tp_len == VOID }
     }
 
     #[inline]
@@ -216,11 +221,12 @@ impl Receiver {
         loop {
             if slot.status().load(Ordering::Relaxed) & libc::TP_STATUS_COPY != 0
                 && let Some(len) = self.fetch_long_frame(socket, LONG_FRAME)
+                && !slot.is_void()
             {
                 // SAFETY: only `fetch_long_frame` writes there.
                 return Some(unsafe { self.long_frame.bytes_mut(0, len) });
             }
-            counters.receive_drops += 1;
+            counters.receive_drops += u64::from(!slot.is_void());
             slot = self.take()?;
             // SAFETY: as in `next`.
             if let Some(bytes) = unsafe { whole_frame(slot) } {
@@ -241,7 +247,7 @@ impl Receiver {
                 break;
             }
             // SAFETY: the slot is filled, and is released only below.
-            if sieve.passes(&unsafe { contents(slot) }[virtio::HEADER..]) {
+            if !slot.is_void() && sieve.passes(&unsafe { contents(slot) }[virtio::HEADER..]) {
                 return true;
             }
             self.discard(socket);
@@ -249,25 +255,25 @@ impl Receiver {
         false
     }
 
-    /// Discards the first frames, for as long as `old` has got them too and has yet to deliver them.
-    pub fn discard_copies(&mut self, old: &Self, socket: &Socket) {
-        let Some((first, _)) = self.waiting().next() else {
+    /// Has the frames skipped that `old` has got too, and has yet to deliver.
+    pub fn void_copies(&mut self, old: &Self) {
+        let Some(first) = self.waiting().map(|(_, stamp, _)| stamp).min() else {
             return;
         };
-        // An earlier frame may look the same, but cannot be a copy.
-        let may_be_copy = |&(stamp, _): &(u64, _)| stamp + STAMPS_APART >= first;
-        let mut originals: Vec<_> = old.waiting().filter(may_be_copy).map(|it| it.1).collect();
-        let is_copy = |(_, frame): &(u64, &[u8])| {
-            let found = originals.iter().position(|original| original == frame);
-            found.map(|at| originals.remove(at)).is_some()
-        };
-        for _ in 0..self.waiting().take_while(is_copy).count() {
-            self.discard(socket);
+        // Linux gives a frame to the newer socket first. An earlier one that looks the same is another.
+        let mut originals: Vec<_> = old.waiting().filter(|it| it.1 >= first).collect();
+        for (slot, stamp, frame) in self.waiting() {
+            let is_original = |it: &(_, u64, &[u8])| it.1 >= stamp && it.2 == frame;
+            if let Some(at) = originals.iter().position(is_original) {
+                originals.remove(at);
+                // SAFETY: a filled slot is ours, and nothing borrows its header.
+                unsafe { (*slot.0.as_ptr()).tp_len = VOID };
+            }
         }
     }
 
-    /// The stamp and the slot's contents of each frame that has yet to be taken.
-    fn waiting(&self) -> impl Iterator<Item = (u64, &[u8])> {
+    /// The slot, stamp and contents of each frame that has yet to be taken.
+    fn waiting(&self) -> impl Iterator<Item = (Slot, u64, &[u8])> {
         let block = (self.cursor.0.addr().get() - self.ring.at(0, 0).addr()) / BLOCK;
         let first = (block + 1) * SLOTS_PER_BLOCK - 1 - self.left_in_block;
         let places = first..first + self.capacity() - usize::from(self.held.is_some());
@@ -279,7 +285,7 @@ impl Receiver {
         });
         // SAFETY: a filled slot stays ours until it has been taken and released.
         (slots.take_while(Slot::is_filled))
-            .map(|slot| unsafe { (stamp_of(slot.0.read()), &*contents(slot)) })
+            .map(|slot| unsafe { (slot, stamp_of(slot.0.read()), &*contents(slot)) })
     }
 
     /// Drops the next frame, which must have arrived.

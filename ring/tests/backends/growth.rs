@@ -24,9 +24,10 @@ fn open_small(link: &Link) -> Lane {
 fn large_inbox() -> Inbox {
     let socket = socket(AddressFamily::PACKET, SocketType::RAW, None).unwrap();
     let unprepared = Inbox::map(Descriptor::keep(socket).unwrap());
-    let socket = unprepared.err().expect("it has no ring yet");
+    let (socket, error) = unprepared.err().expect("it has no ring yet");
+    assert_eq!(error.kind(), std::io::ErrorKind::InvalidInput);
     Inbox::prepare(socket.as_fd()).unwrap();
-    Inbox::map(socket).ok().expect("it has a ring")
+    Inbox::map(socket).expect("it has a ring")
 }
 
 /// Gives the frames that the small ring still had.

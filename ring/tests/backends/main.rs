@@ -45,6 +45,7 @@ macro_rules! on_each_backend {
 mod cable;
 mod conformance;
 mod datagram;
+mod growth;
 mod kernel_peer;
 #[cfg(feature = "verbs")]
 mod mlx5;
@@ -54,6 +55,7 @@ mod netvsc;
 mod packet;
 mod rig;
 mod segment;
+mod short_cuts;
 mod software_device;
 #[cfg(feature = "verbs")]
 mod stamps;

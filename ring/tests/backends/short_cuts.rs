@@ -14,7 +14,7 @@ fn a_long_frame_shows_its_head_and_is_then_scattered_or_received_whole() {
     let (wire, mut lane) = (link.wire(), link.open(Packet));
     let (long, short) = (V4.inbound(PORT, &noise(30_000)), V4.inbound(PORT, b"short"));
     let (frame, layout) = long.frame(FAR_MAC, NEAR_MAC, true);
-    [&long, &long, &short].map(|segment| wire.send(segment));
+    ([&long, &long, &short].iter()).for_each(|segment| wire.send(segment));
 
     let head = lane.ring.receive_head().unwrap();
     assert_eq!(head.start.frame, &frame[..frame.len() - head.missing]);

@@ -2,5 +2,6 @@
 
 mod link;
 mod listeners;
+mod short_cuts;
 mod sockets;
 mod transfers;

@@ -1,6 +1,6 @@
 //! The direct calls, against the general ones that they stand for.
 
-use std::io::Read;
+use std::io::{IoSliceMut, Read};
 
 use warmwire_stack::*;
 
@@ -43,7 +43,7 @@ impl Run {
                 self.taken[0] += 1;
                 return (bytes.len(), Some(frame[..layout.len].to_vec()));
             }
-            let source = |room: &mut [_]| (&bytes[..]).read_vectored(room);
+            let source = |room: &mut [IoSliceMut]| (&bytes[..]).read_vectored(room);
             if let Some(count) = stack.send_from(id, bytes.len(), source) {
                 self.taken[1] += 1;
                 return (count.unwrap(), None);
@@ -56,7 +56,7 @@ impl Run {
     fn deliver(&mut self, side: usize, frame: Vec<u8>, mut is_verified: bool) {
         let (stack, id, now) = (&mut self.link.stacks[side], self.ends[side], self.link.now);
         let mut buffer = [0; 1000];
-        let fetch = |skip, room: &mut [_]| (&frame[skip..]).read_vectored(room).is_ok();
+        let fetch = |skip, room: &mut [IoSliceMut]| (&frame[skip..]).read_vectored(room).is_ok();
         if self.is_direct
             && let Some(len) = stack.read_frame(now, id, (&frame, &mut is_verified), &mut buffer)
         {
@@ -128,8 +128,11 @@ fn a_source_or_fetch_that_fails_leaves_nothing_behind() {
     assert_eq!(sender.send_from(client, 5000, |_| Err(())), Some(Err(())));
     assert_eq!(sender.buffer_memory(), 0);
 
-    let source = |room: &mut [_]| (&[7; 5000][..]).read_vectored(room);
-    assert_eq!(sender.send_from(client, 9000, source).unwrap().unwrap(), 5000);
+    let source = |room: &mut [IoSliceMut]| (&[7; 5000][..]).read_vectored(room);
+    assert_eq!(
+        sender.send_from(client, 9000, source).unwrap().unwrap(),
+        5000
+    );
     let mut frame = vec![0; 65_536];
     let len = sender.poll_transmit(now, &mut frame).unwrap().len;
     assert!(!receiver.handle_head(now, (&frame[..128], len - 128), |_, _| false));

@@ -47,9 +47,17 @@ fn first_number(text: &str) -> u64 {
 
 /// Whether every thread of a process has been stopped by a signal.
 pub fn is_stopped(process: u32) -> bool {
-    let threads = std::fs::read_dir(format!("/proc/{process}/task")).expect("a live process");
+    is_each_thread_in(process, "State:\tT")
+}
+
+/// Whether every thread of a process sleeps.
+pub fn is_asleep(process: u32) -> bool {
+    is_each_thread_in(process, "State:\tS")
+}
+
+fn is_each_thread_in(process: u32, state: &str) -> bool {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).expect("a live process");
     threads.flatten().all(|thread| {
-        std::fs::read_to_string(thread.path().join("status"))
-            .is_ok_and(|it| it.contains("State:\tT"))
+        fs::read_to_string(thread.path().join("status")).is_ok_and(|it| it.contains(state))
     })
 }

@@ -15,7 +15,7 @@ use warmwire_stack::Snapshot;
 
 use super::ports::Reservations;
 use super::rights::{self, Rights, Shown};
-use super::sockets::{Sockets, packet_socket};
+use super::sockets::{Sockets, large_ring, packet_socket};
 use super::{farewell, firewall, worker};
 use crate::forward::raw;
 use crate::handoff::{self, Placement, RestoreError};
@@ -229,7 +229,7 @@ impl Client {
                 self.answer_with(packet_socket().map(|socket| ((), vec![socket])))
             }
             (Ok(Request::LargeRing), None) => {
-                let outcome = self.sockets.large_ring();
+                let outcome = large_ring();
                 self.answer_with(outcome.map(|socket| ((), vec![socket])))
             }
             (Ok(Request::Bury), Some(socket)) => {

@@ -159,9 +159,6 @@ impl State {
         }
         (self.connections[key].attributes.file).publish(Entry::Connected(shortcut));
         (self.connections).record(self.stack.flow(id), self.lane.interface.index);
-        if self.placeholders.take_request() {
-            self.lane.request_work();
-        }
         let (target, events) = (self.target(key), self.poll(key));
         (self.connections[key].attributes.watches).start(target, events, &mut port.waiting);
     }

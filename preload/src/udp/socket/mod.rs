@@ -227,8 +227,11 @@ impl State {
     /// A server or subscriber with more room than a small ring has expects bursts from the start.
     fn make_room(&self, lane: &UdpLane, terms: &Terms) {
         const SMALL_RING_HOLDS: usize = 512 << 10;
-        if terms.receive_buffer > SMALL_RING_HOLDS && (self.is_due || !self.groups.is_empty()) {
-            lane.grow_now();
+        match terms.receive_buffer {
+            ..=SMALL_RING_HOLDS => {}
+            _ if self.is_due || !self.groups.is_empty() => lane.grow_now(),
+            // A client's first query must not wait.
+            _ => lane.grow_soon(),
         }
     }
 

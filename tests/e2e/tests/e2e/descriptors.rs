@@ -1,6 +1,6 @@
 //! Programs that use up their descriptors, or want the library's numbers.
 
-use warmwire_e2e::{Stage, traffic};
+use warmwire_e2e::{Stage, traffic, usage};
 use warmwire_harness::{Backend, on_each_backend, run, wait_until};
 
 use crate::{caller, listener, resume};
@@ -27,14 +27,23 @@ fn sleepers_follow_descriptors_that_dup2_displaces(backend: Backend) {
     let mut server = listener(&stage, &["accept", "echo-while-crowding"]);
     let stream = stage.connect();
     traffic::talk(&stream, 5).unwrap();
-    wait_until("every thread sleeps", || {
-        let threads = std::fs::read_dir(format!("/proc/{}/task", server.id())).unwrap();
-        threads.flatten().all(|thread| {
-            std::fs::read_to_string(thread.path().join("stat")).is_ok_and(|s| s.contains(") S "))
-        })
-    });
+    wait_until("every thread sleeps", || usage::is_asleep(server.id()));
     resume(&mut server);
     server.wait_for_output("crowded");
     traffic::talk(&stream, 50).unwrap();
+    stage.assert_carried();
+}
+
+#[test]
+fn placeholders_are_topped_up_while_the_thread_that_used_them_waits() {
+    let stage = Stage::server_on(Backend::Packet);
+    let server = listener(&stage, &["repeat 7 accept", "echo"]);
+    let before = usage::descriptors(server.id());
+    let streams: Vec<_> = (0..7).map(|_| stage.connect()).collect();
+    // One of the first eight is left.
+    wait_until("there are 24 again", || {
+        traffic::talk(&streams[6], 1).unwrap();
+        usage::descriptors(server.id()) >= before + 7 + 23
+    });
     stage.assert_carried();
 }

@@ -21,6 +21,7 @@ mod options;
 mod pass_through;
 mod port_pool;
 mod prewarming;
+mod ring_growth;
 mod runtimes;
 mod same_host;
 mod servers;

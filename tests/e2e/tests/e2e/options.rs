@@ -1,11 +1,11 @@
-//! `WARMWIRE_TCP_NODELAY`, and what an operator is told of an option that ends offload.
+//! Options that act with the library's settings, and what an operator is told of an option that ends offload.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
 
 use socket2::SockRef;
-use warmwire_e2e::{End, PORT, Stage, traffic};
+use warmwire_e2e::{End, PORT, Stage, traffic, usage};
 use warmwire_harness::{Backend, Process, run, wait_until};
 
 use crate::program_source;
@@ -89,4 +89,30 @@ fn the_reason_names_the_option_or_flag() {
         assert!(log.contains(name), "no {name} in {log}");
     }
     assert!(!log.contains("SO_ZEROCOPY"), "{log}");
+}
+
+#[test]
+fn bytes_that_come_during_a_spin_count_towards_the_low_water_mark() {
+    const READER: &str = "import socket, sys
+s = socket.create_connection((sys.argv[1], sys.argv[2]))
+s.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 100)
+print('reading', flush=True)
+print('got', len(s.recv(200)), flush=True)
+input()";
+    let stage = Stage::client_on(Backend::Packet);
+    let (listener, mut python) = (stage.listen(), stage.client.program("python3"));
+    python.args(["-c", READER, &stage.ip(), &PORT.to_string()]);
+    let mut client = Process::spawn(python.env("WARMWIRE_SPIN_US", "300000"));
+    let mut stream = traffic::accept(&listener);
+    stream.set_nodelay(true).unwrap();
+    client.wait_for_output("reading");
+    let (id, before) = (client.id(), usage::cpu_time(client.id()));
+    wait_until("it is in the call", || {
+        usage::is_asleep(id) || (usage::cpu_time(id) - before).as_millis() > 20
+    });
+    stream.write_all(&[0; 60]).unwrap();
+    wait_until("its spin is over", || usage::is_asleep(id));
+    stream.write_all(&[0; 60]).unwrap();
+    client.wait_for_output("got 120");
+    stage.assert_carried();
 }

@@ -19,12 +19,15 @@ type Counter = Rc<Biased<Cell<u32>>>;
 /// A lock that `user` has taken `calls` times.
 fn counter(user: &'static Thread, calls: u32) -> Counter {
     let counter = Rc::new(Biased::new(Cell::new(0), true));
-    (0..calls).for_each(|_| drop(counter.lock(&user.holder)));
+    for call in 0..calls {
+        assert_eq!(counter.lock(&user.holder).is_by_bias(), call >= STREAK);
+    }
     counter
 }
 
 fn add(guard: BiasedGuard<Cell<u32>>) {
     guard.set(guard.get() + 1);
+    guard.unlock();
 }
 
 fn add_elsewhere(counter: &Counter) -> JoinHandle<()> {
