@@ -95,7 +95,7 @@ impl Run {
                     self.deliver(1 - side, frame, seed & 2 == 0);
                 }
             }
-            self.link.now = self.link.now + millis(if turn < 1000 { 1 } else { 100 });
+            self.link.now += millis(if turn < 1000 { 1 } else { 100 });
             (self.link.stacks.iter_mut()).for_each(|stack| stack.handle_timers(self.link.now));
         }
         written
