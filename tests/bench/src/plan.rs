@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use warmwire_harness::{Backend, Host, Pair, Routed, TcpCounters, run};
+use warmwire_harness::{Backend, Host, Pair, Process, Routed, TcpCounters, run};
 
 use crate::figure::Rounds;
 
@@ -105,6 +105,12 @@ impl Plan {
         // SAFETY: the closure makes one system call, which is allowed after a fork.
         unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &cores)?)) };
         command
+    }
+
+    /// A process that never waits.
+    pub fn hog(&self, host: &Host, core: Core) -> Process {
+        let mut shell = self.command(host, Backend::Kernel, core, "sh");
+        Process::spawn(shell.args(["-c", "while :; do :; done"]))
     }
 
     /// One of our own programs, with its arguments as words.

@@ -1,6 +1,6 @@
 //! More busy threads or processes than there are cores.
 
-use warmwire_harness::{Backend, Process};
+use warmwire_harness::Process;
 
 use crate::figure::Figure;
 use crate::figure::Target::{AtLeast, AtMost};
@@ -23,8 +23,7 @@ fn busy_threads(plan: &Plan, name: &str, has_hog: bool) -> Vec<Figure> {
         let net = pair(backend);
         let probe = |host, words: &str| plan.probe(host, backend, Core::Both, words);
         let _server = (net.server).serve(&mut probe(&net.server, "echo-threads"), PORT);
-        let mut hog = plan.command(&net.server, Backend::Kernel, Core::Both, "sh");
-        let _hog = has_hog.then(|| Process::spawn(hog.args(["-c", "while :; do :; done"])));
+        let _hog = has_hog.then(|| plan.hog(&net.server, Core::Both));
         let words = format!("threads {THREADS} {}", plan.seconds());
         let [rate, p99] = numbers(&mut probe(&net.client, &words));
         assert_carried(backend, &net.client, THREADS);

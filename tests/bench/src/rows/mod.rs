@@ -11,6 +11,7 @@ mod neighbours;
 mod overhead;
 mod ports;
 mod same_host;
+mod saturation;
 mod scale;
 mod servers;
 mod simulation;
@@ -62,6 +63,7 @@ pub static ROWS: &[Row] = &[
     row("system-calls", "Those inside each call of a connection's life, checked against their limits", system_calls::count),
     row("redis", "GET from 50 clients; both ends preloaded, and only the server", servers::redis),
     row("nginx", "A 600-byte page, kept alive and not", servers::nginx),
+    row("saturation", "Only the server preloaded, with a quarter of a core and 900 clients: Redis and nginx", saturation::servers),
     row("haproxy", "HAProxy between wrk and nginx, kept alive", servers::haproxy),
     row("iperf3", "One stream", bulk::one_stream),
     row("iperf3-parallel", "Four streams", bulk::four_streams),

@@ -19,36 +19,34 @@ pub struct Load {
 }
 
 pub fn redis(plan: &Plan) -> Vec<Figure> {
-    let port = PORT.to_string();
     compare(plan, "Redis GET", 3.0, |net, client, server| {
         let _server = start_redis(plan, net, server);
-        let benchmark = |test, requests: u32| {
-            let mut command = plan.command(&net.client, client, Core::Client, "redis-benchmark");
-            command.args([
-                "-h",
-                SERVER,
-                "-p",
-                &port,
-                "-c",
-                &CLIENTS.to_string(),
-                "--csv",
-                "-t",
-                test,
-            ]);
-            run(command.args(["-n", &requests.to_string()]))
-                .success()
-                .stdout
-        };
-        benchmark("set", 1000);
         // It looks at the clock only four times a second, so a turn must not be short.
-        let requests = 200_000 * plan.seconds();
-        per_cpu(net, || {
-            let output = benchmark("get", requests).replace(['"', ','], " ");
-            Load {
-                requests: requests.into(),
-                per_second: number_after(&output, "GET"),
-            }
-        })
+        load_redis(plan, net, client, CLIENTS, 200_000 * plan.seconds())
+    })
+}
+
+/// Gives what [`per_cpu`] does.
+pub fn load_redis(
+    plan: &Plan,
+    net: &Pair,
+    backend: Backend,
+    clients: u64,
+    requests: u32,
+) -> [f64; 2] {
+    let benchmark = |test, requests: u32| {
+        let mut command = plan.command(&net.client, backend, Core::Client, "redis-benchmark");
+        command.args(["-h", SERVER, "-p", &PORT.to_string(), "--csv", "-t", test]);
+        command.args(["-c", &clients.to_string(), "-n", &requests.to_string()]);
+        run(&mut command).success().stdout
+    };
+    benchmark("set", 1000);
+    per_cpu(net, || {
+        let output = benchmark("get", requests).replace(['"', ','], " ");
+        Load {
+            requests: requests.into(),
+            per_second: number_after(&output, "GET"),
+        }
     })
 }
 
@@ -75,10 +73,10 @@ pub fn site() -> TempDir {
         .map(|kind| format!("{kind}_temp_path .;"));
     let configuration = format!(
         "daemon off; master_process off; user root; pid nginx.pid; error_log stderr;
-         events {{ worker_connections 1024; }}
+         events {{ worker_connections 4096; }}
          http {{
              access_log off; keepalive_requests 100000000; sendfile on; open_file_cache max=16; {}
-             server {{ listen {PORT}; root .; }}
+             server {{ listen {PORT} backlog=4096; root .; }}
          }}",
         temporary.concat()
     );
@@ -95,7 +93,7 @@ pub fn nginx(plan: &Plan) -> Vec<Figure> {
     let figures = variants.map(|(name, connection, target)| {
         compare(plan, name, target, |net, client, server| {
             let _server = start_nginx(plan, &net.server, server, Core::Server, &site);
-            per_cpu(net, || run_wrk(plan, net, client, connection))
+            per_cpu(net, || run_wrk(plan, net, client, CLIENTS, connection))
         })
     });
     figures.into_iter().flatten().collect()
@@ -129,7 +127,7 @@ pub fn haproxy(plan: &Plan) -> Vec<Figure> {
         let mut curl = net.client.command("curl");
         run(curl.args(["-sf", &format!("http://{SERVER}:{PORT}/index.html")])).success();
         let before = net.server.tcp_counters();
-        let load = run_wrk(plan, &net, beside, "keep-alive");
+        let load = run_wrk(plan, &net, beside, CLIENTS, "keep-alive");
         let kernels = (net.server.tcp_counters() - before).out_segs as f64;
         // Each request takes two segments of the proxy's.
         let is_offloaded = kernels < load.requests / 50.0;
@@ -144,17 +142,23 @@ pub fn haproxy(plan: &Plan) -> Vec<Figure> {
     vec![figure.beside("kernel", &kernel[0]).target(AtLeast(1.5))]
 }
 
-fn start_nginx(plan: &Plan, host: &Host, backend: Backend, core: Core, site: &TempDir) -> Process {
+pub fn start_nginx(
+    plan: &Plan,
+    host: &Host,
+    backend: Backend,
+    core: Core,
+    site: &TempDir,
+) -> Process {
     let mut nginx = plan.command(host, backend, core, "nginx");
     nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]);
     host.serve(nginx.arg(site.path()), PORT)
 }
 
-fn run_wrk(plan: &Plan, net: &Pair, backend: Backend, connection: &str) -> Load {
+pub fn run_wrk(plan: &Plan, net: &Pair, backend: Backend, clients: u64, connection: &str) -> Load {
     let mut wrk = plan.command(&net.client, backend, Core::Client, "wrk");
     wrk.args([
         "-t1",
-        &format!("-c{CLIENTS}"),
+        &format!("-c{clients}"),
         &format!("-d{}s", plan.seconds()),
     ]);
     wrk.args(["-H", &format!("Connection: {connection}")]);
@@ -178,7 +182,7 @@ pub fn parse_wrk(output: &str) -> Load {
 }
 
 /// Thousands of requests for each second, and for each second of the server's CPU.
-fn per_cpu(net: &Pair, load: impl FnOnce() -> Load) -> [f64; 2] {
+pub fn per_cpu(net: &Pair, load: impl FnOnce() -> Load) -> [f64; 2] {
     let processes = net.server.processes();
     let before = cpu_seconds(&processes);
     let Load {
@@ -213,11 +217,10 @@ fn compare(
             .beside("kernel", &kernel_rate)
             .target(AtLeast(target)),
         Figure::new(
-            plan.name(&format!("{name}, only the server preloaded")),
+            plan.name(&format!("{name}, only the server preloaded, not saturated")),
             "k/CPU s",
             &server_yield,
         )
-        .beside("kernel", &kernel_yield)
-        .target(AtLeast(1.2)),
+        .beside("kernel", &kernel_yield),
     ]
 }
