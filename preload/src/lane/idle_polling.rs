@@ -65,6 +65,10 @@ impl IdlePoller {
         if has_polled && !has_stopped_waiting {
             return self.await_tick(fds);
         }
+        // Its holder has most likely lost its core, and waiting would only take more from it.
+        if self.lane.state.is_held() {
+            return TICK;
+        }
         let mut guard = self.lane.ring().lock_for_service();
         let state = guard.state();
         state.is_unattended = false;

@@ -12,7 +12,7 @@ use crate::sys::settings::settings;
 use crate::sys::{self, Instant};
 
 /// After `n` futile spins in a row, a thread skips the next `2^n - 2`, up to this `n`.
-const MOST_FUTILE: u32 = 6;
+const MOST_FUTILE: u32 = 8;
 /// On a crowded source, a spin has this many turns however long the others take over theirs.
 const TURNS: u64 = 8;
 /// How often an endless spin yields its core. A yield can cost a whole time slice, so a prompt

@@ -115,6 +115,14 @@ impl<T> Biased<T> {
         self.contenders.load(Relaxed) != 0
     }
 
+    /// Whether some thread seems to hold it just now.
+    pub fn is_held(&self) -> bool {
+        // SAFETY: only `'static` holders are stored.
+        let owner = unsafe { self.owner.load(Relaxed).as_ref() };
+        !self.locker.load(Relaxed).is_null()
+            || owner.is_some_and(|owner| owner.holding.load(Relaxed) == self.address())
+    }
+
     /// Takes the mutex and ends any bias. Says whether the bias was another thread's.
     fn acquire<'a>(
         &'a self,

@@ -74,9 +74,9 @@ pub fn register_heavy_fence() -> bool {
 
 /// One turn of a loop that waits for another thread, which may need our core.
 pub fn back_off(turn: u32) {
-    if turn < 200 {
-        std::hint::spin_loop();
-    } else {
-        kernel::sleep(Duration::from_micros(20));
+    match turn.checked_sub(200) {
+        None => std::hint::spin_loop(),
+        // One that has lost its core to a third may be away for milliseconds.
+        Some(sleeps) => kernel::sleep(Duration::from_micros(20 + u64::from(sleeps.min(22).pow(2)))),
     }
 }

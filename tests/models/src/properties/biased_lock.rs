@@ -38,7 +38,7 @@ fn add_elsewhere(counter: &Counter) -> JoinHandle<()> {
 /// Gives the count, and how often a bias was revoked.
 fn finish(counter: &Counter, me: &'static Thread, others: Vec<JoinHandle<()>>) -> (u32, u32) {
     others.into_iter().for_each(|it| it.join().unwrap());
-    assert!(!counter.is_contended());
+    assert!(!counter.is_contended() && !counter.is_held());
     let revocations = world().heavy_fences.get();
     (counter.lock(&me.holder).get(), revocations)
 }
