@@ -8,6 +8,7 @@ mod datagram_rules;
 mod diversion;
 mod firewall;
 mod flow_rules;
+mod flushing;
 mod growth;
 mod guard;
 mod host;

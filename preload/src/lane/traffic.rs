@@ -1,9 +1,8 @@
-//! Sorts the ring's frames to the protocols, runs their timers, and decides when to flush.
+//! Sorts the ring's frames to the protocols, and runs their timers.
 //!
 //! Each function takes the protocol of the lock's holder as `own`, and calls it directly. It reaches
 //! the lane's other protocols through their trait objects.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -15,7 +14,7 @@ use super::stamping::{self, Stamping};
 use super::{Port, Protocol, Reader};
 use crate::readiness::{KernelFds, Target, Waiting, Watched, Watches};
 use crate::sys::sync::Arc;
-use crate::sys::{self, Instant, kernel, thread};
+use crate::sys::{self, Instant, kernel};
 
 /// The most frames that one call takes in, so that a flood cannot keep it from returning.
 const BUDGET: usize = 256;
@@ -268,70 +267,6 @@ impl State {
         }
     }
 
-    /// Sends and announces whatever the lock's holder has caused.
-    #[inline(always)]
-    pub fn flush<P: Protocol>(&mut self, own: &mut P) {
-        match self.port.batch.is_open() {
-            true => self.flush_or_hold(own),
-            false => self.flush_now(own),
-        }
-    }
-
-    #[inline(always)]
-    fn flush_now<P: Protocol>(&mut self, own: &mut P) {
-        flush(own, &mut self.port);
-        (self.protocols).each_other(own, |other| flush(other, &mut self.port));
-    }
-
-    #[inline(never)]
-    fn flush_or_hold<P: Protocol>(&mut self, own: &mut P) {
-        let port = &mut self.port;
-        let is_own_turn = port.batch.is_owned_by(thread::address());
-        if is_own_turn && !port.batch.is_due(port.now) && !port.is_observed {
-            let mut has_output = port.ring.has_unsent() || (own.is_batched() && own.has_output());
-            (self.protocols).each_other(own, |it| has_output |= it.is_batched() && it.has_output());
-            if has_output && port.batch.add() {
-                hold(own, port);
-                return (self.protocols).each_other(own, |other| hold(other, port));
-            }
-        } else if is_own_turn {
-            if self.close_batch(own) && !self.port.is_observed {
-                // Sending has taken time.
-                self.port.batch.renew(thread::address(), sys::now());
-            }
-            return;
-        }
-        self.flush_now(own);
-        self.port.ring.flush();
-    }
-
-    /// Lets the calling thread's output wait until it is back for more events, or has been at these
-    /// for a while.
-    pub fn begin_turn(&mut self) {
-        // A stamp or a capture is to show when the program wrote.
-        if !self.port.is_observed {
-            self.port.batch.open(thread::address(), self.port.now);
-        }
-    }
-
-    /// Sends what was held.
-    #[inline(always)]
-    pub fn end_turn<P: Protocol>(&mut self, own: &mut P) {
-        if self.port.batch.is_open() {
-            self.port.now = sys::now();
-            self.close_batch(own);
-        }
-    }
-
-    /// True if that was in time.
-    #[inline(never)]
-    fn close_batch<P: Protocol>(&mut self, own: &mut P) -> bool {
-        let is_prompt = self.port.batch.close(self.port.now);
-        self.flush_now(own);
-        self.port.ring.flush();
-        is_prompt
-    }
-
     pub fn before_wait(&mut self) {
         self.end_turn(&mut ());
         let now = self.port.now;
@@ -386,32 +321,6 @@ fn end_poll<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port, has_backlog
     }
     if protocol.next_deadline() <= port.now {
         run(protocol, port, port.now);
-    }
-}
-
-#[inline(always)]
-fn flush<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
-    /// It runs in a destructor, where a second panic would abort the program.
-    #[inline(never)]
-    fn caught<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            protocol.transmit_and_flush(port);
-            protocol.announce(port);
-        }));
-        if let Err(panic) = outcome {
-            drop(panic);
-        }
-    }
-    if protocol.has_output() {
-        caught(protocol, port);
-    }
-}
-
-fn hold<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
-    match protocol.is_batched() {
-        // As in `flush`.
-        true => _ = catch_unwind(AssertUnwindSafe(|| protocol.announce(port))),
-        false => flush(protocol, port),
     }
 }
 

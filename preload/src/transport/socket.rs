@@ -15,7 +15,7 @@ use super::{DatagramSocket, Receiving, SendPoints, Sending, StampReport, Timesta
 use crate::descriptors::{File, Reason};
 use crate::readiness::{Change, EpollSet, SourceSet, Watches};
 use crate::sys::Instant;
-use crate::sys::outcome::Outcome;
+use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::shared_futex::SharedFutex;
 use crate::sys::sync::Arc;
 
@@ -83,17 +83,29 @@ pub trait Socket: Send + Sync {
     /// Sends what `source` puts in `buffer`, which is first cut to what is sure to be taken.
     fn send_from(
         &self,
-        buffer: &mut [u8],
-        more: bool,
-        source: &mut dyn FnMut(&mut [u8]) -> Result<usize>,
-    ) -> Outcome<std::result::Result<usize, Blocked>>;
+        _buffer: &mut [u8],
+        _more: bool,
+        _source: &mut dyn FnMut(&mut [u8]) -> Result<usize>,
+    ) -> Outcome<std::result::Result<usize, Blocked>> {
+        Err(self.leave_for_splice())
+    }
 
     /// Shows `sink` the bytes that wait, by way of `buffer`, and consumes as many as it takes.
     fn receive_into(
         &self,
-        buffer: &mut [u8],
-        sink: &mut dyn FnMut(&[u8]) -> Result<usize>,
-    ) -> Outcome<std::result::Result<usize, Blocked>>;
+        _buffer: &mut [u8],
+        _sink: &mut dyn FnMut(&[u8]) -> Result<usize>,
+    ) -> Outcome<std::result::Result<usize, Blocked>> {
+        Err(self.leave_for_splice())
+    }
+
+    /// What those two do for a transport that lacks them.
+    fn leave_for_splice(&self) -> Stop {
+        match self.hand_off(Reason::Call.naming("splice")) {
+            true => Stop::Kernel,
+            false => rustix::io::Errno::OPNOTSUPP.into(),
+        }
+    }
 
     fn shutdown(&self, how: Shutdown) -> Outcome<()>;
 

@@ -7,7 +7,6 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::*;
-use rustix::io::Result as IoResult;
 use rustix::net::SocketFlags;
 use rustix::net::sockopt::Timeout;
 use smallvec::SmallVec;
@@ -175,23 +174,6 @@ impl Socket for LocalSocket {
             true => writer.room(crate::local::connection::PART).unwrap_or(0),
             false => usize::MAX,
         })
-    }
-
-    fn send_from(
-        &self,
-        _: &mut [u8],
-        _: bool,
-        _: &mut dyn FnMut(&mut [u8]) -> IoResult<usize>,
-    ) -> Outcome<Result<usize, Blocked>> {
-        self.leave_for_call(Reason::Call.naming("splice"))
-    }
-
-    fn receive_into(
-        &self,
-        _: &mut [u8],
-        _: &mut dyn FnMut(&[u8]) -> IoResult<usize>,
-    ) -> Outcome<Result<usize, Blocked>> {
-        self.leave_for_call(Reason::Call.naming("splice"))
     }
 
     fn shutdown(&self, how: Shutdown) -> Outcome<()> {

@@ -255,23 +255,6 @@ impl Socket for UdpSocket {
         self.leave(Reason::Call.naming("sendfile"))
     }
 
-    fn send_from(
-        &self,
-        _: &mut [u8],
-        _: bool,
-        _: &mut dyn FnMut(&mut [u8]) -> IoResult<usize>,
-    ) -> Outcome<Result<usize, Blocked>> {
-        self.leave(Reason::Call.naming("splice"))
-    }
-
-    fn receive_into(
-        &self,
-        _: &mut [u8],
-        _: &mut dyn FnMut(&[u8]) -> IoResult<usize>,
-    ) -> Outcome<Result<usize, Blocked>> {
-        self.leave(Reason::Call.naming("splice"))
-    }
-
     fn shutdown(&self, _: Shutdown) -> Outcome<()> {
         self.leave(Reason::Call.naming("shutdown"))
     }

@@ -8,6 +8,7 @@ pub mod transcript;
 pub mod scenario;
 pub mod address;
 pub mod child;
+pub mod choices;
 pub mod counters;
 pub mod epoll;
 pub mod net;

@@ -5,6 +5,7 @@
 
 use fastrand::Rng;
 
+use crate::probe::choices::Choices;
 use crate::probe::prelude::*;
 use crate::probe::same_host::is_same_host;
 use crate::probe::setting;
@@ -80,17 +81,8 @@ impl Run {
         }
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.random.usize(..choices.len())]
-    }
-
-    fn some_of(&mut self, flags: &[c_int]) -> c_int {
-        let chosen = flags.iter().filter(|_| self.random.u8(..3) == 0);
-        chosen.fold(0, |all, flag| all | flag)
-    }
-
     fn step(&mut self) {
-        let len = self.pick(&LENGTHS);
+        let len = self.random.pick(&LENGTHS);
         match self.random.u8(..100) {
             0..14 => self.send(len),
             14..32 => self.receive(len),
@@ -141,7 +133,7 @@ impl Run {
         let bytes = pattern(self.sent, len);
         let parts = <[_; 2]>::from(bytes.split_at(self.random.usize(..=len))).map(vector);
         let (way, header) = (
-            self.pick(&["write", "send", "writev", "sendmsg"]),
+            self.random.pick(&["write", "send", "writev", "sendmsg"]),
             message(&parts),
         );
         let outcome = match way {
@@ -157,9 +149,11 @@ impl Run {
     }
 
     fn receive(&mut self, len: usize) {
-        let flags = self.some_of(&[MSG_PEEK, MSG_WAITALL, MSG_TRUNC, MSG_DONTWAIT]);
+        let flags = self
+            .random
+            .some_of(&[MSG_PEEK, MSG_WAITALL, MSG_TRUNC, MSG_DONTWAIT]);
         let (fd, cut) = (self.ours.fd, self.random.usize(..=len));
-        let way = self.pick(&["read", "recv", "readv", "recvmsg"]);
+        let way = self.random.pick(&["read", "recv", "readv", "recvmsg"]);
         let received = Received::by(len, |to| {
             let parts = [(0, cut), (cut, len - cut)].map(|(at, iov_len)| iovec {
                 iov_base: to.wrapping_add(at).cast(),
@@ -197,8 +191,12 @@ impl Run {
     }
 
     fn change_interest(&mut self) {
-        let events = self.some_of(&[EPOLLIN, EPOLLOUT, EPOLLRDHUP, EPOLLET, EPOLLONESHOT]);
-        let operation = self.pick(&[EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_MOD, EPOLL_CTL_DEL]);
+        let events = self
+            .random
+            .some_of(&[EPOLLIN, EPOLLOUT, EPOLLRDHUP, EPOLLET, EPOLLONESHOT]);
+        let operation =
+            self.random
+                .pick(&[EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_MOD, EPOLL_CTL_DEL]);
         let tag = self.random.u64(..);
         see!((
             operation,
@@ -217,7 +215,7 @@ impl Run {
     }
 
     fn shutdown(&mut self) {
-        let how = self.pick(&[SHUT_RD, SHUT_WR, SHUT_WR, SHUT_RDWR]);
+        let how = self.random.pick(&[SHUT_RD, SHUT_WR, SHUT_WR, SHUT_RDWR]);
         if how != SHUT_WR {
             self.expect_hand_off();
         }
@@ -228,7 +226,9 @@ impl Run {
     }
 
     fn peer_end(&mut self) {
-        let way = self.pick(&["shuts down", "shuts down", "closes", "resets"]);
+        let way = self
+            .random
+            .pick(&["shuts down", "shuts down", "closes", "resets"]);
         let Some(peer) = self.peer.take() else { return };
         note("the peer", way);
         let is_over = self.peer_shut && self.write_shut;

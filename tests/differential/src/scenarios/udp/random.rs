@@ -6,6 +6,7 @@
 use fastrand::Rng;
 
 use super::transfers::receive_batch;
+use crate::probe::choices::Choices;
 use crate::probe::counters::KernelDatagrams;
 use crate::probe::net::is_preloaded;
 use crate::probe::prelude::*;
@@ -78,17 +79,8 @@ impl Run {
         }
     }
 
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.random.usize(..choices.len())]
-    }
-
-    fn some_of(&mut self, flags: &[c_int]) -> c_int {
-        let chosen = flags.iter().filter(|_| self.random.u8(..3) == 0);
-        chosen.fold(0, |all, flag| all | flag)
-    }
-
     fn step(&mut self) {
-        let len = self.pick(&LENGTHS);
+        let len = self.random.pick(&LENGTHS);
         match self.random.u8(..100) {
             0..14 => self.send(len),
             14..36 => self.receive(len),
@@ -110,8 +102,8 @@ impl Run {
 
     fn send(&mut self, len: usize) {
         let (bytes, cut) = (pattern(self.sent as usize, len), self.random.usize(..=len));
-        let to = self.pick(&[PEER_PORT, PEER_PORT + 1]);
-        let way = self.pick(&["write", "sendto", "sendmsg"]);
+        let to = self.random.pick(&[PEER_PORT, PEER_PORT + 1]);
+        let way = self.random.pick(&["write", "sendto", "sendmsg"]);
         let (ours, udp) = (&self.flow.ours, self.flow.udp);
         let outcome = match way {
             "write" => ours.write(&bytes),
@@ -123,8 +115,10 @@ impl Run {
     }
 
     fn receive(&mut self, len: usize) {
-        let flags = self.some_of(&[MSG_PEEK, MSG_TRUNC, MSG_WAITALL, MSG_DONTWAIT]);
-        let (way, control_room) = (self.random.u8(..5), self.pick(&[0, 24, 200]));
+        let flags = self
+            .random
+            .some_of(&[MSG_PEEK, MSG_TRUNC, MSG_WAITALL, MSG_DONTWAIT]);
+        let (way, control_room) = (self.random.u8(..5), self.random.pick(&[0, 24, 200]));
         let ours = &self.flow.ours;
         match way {
             0 => see!((len, ours.read(len))),
@@ -172,12 +166,14 @@ impl Run {
     }
 
     fn change_interest(&mut self) {
-        let events = self.some_of(&[EPOLLIN, EPOLLOUT, EPOLLONESHOT]);
+        let events = self.random.some_of(&[EPOLLIN, EPOLLOUT, EPOLLONESHOT]);
         // That hands the socket off, and such datagrams do not go back to the kernel as they were.
         if events & EPOLLONESHOT != 0 && (self.has_connected || self.unread_group.is_some()) {
             self.empty_the_queue();
         }
-        let operation = self.pick(&[EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_MOD, EPOLL_CTL_DEL]);
+        let operation =
+            self.random
+                .pick(&[EPOLL_CTL_ADD, EPOLL_CTL_MOD, EPOLL_CTL_MOD, EPOLL_CTL_DEL]);
         see!((
             operation,
             Events(events as u32),
@@ -186,7 +182,7 @@ impl Run {
     }
 
     fn change_option(&mut self) {
-        let (v4, v6) = self.pick(&[
+        let (v4, v6) = self.random.pick(&[
             (IP_RECVTTL, IPV6_RECVHOPLIMIT),
             (IP_RECVTOS, IPV6_RECVTCLASS),
             (IP_PKTINFO, IPV6_RECVPKTINFO),
@@ -195,7 +191,7 @@ impl Run {
         if v4 == IP_PKTINFO {
             self.empty_the_queue();
         }
-        let (udp, value) = (self.flow.udp, self.pick(&[0, 1, 1]));
+        let (udp, value) = (self.flow.udp, self.random.pick(&[0, 1, 1]));
         see!((
             v4,
             value,
@@ -207,8 +203,8 @@ impl Run {
 
     fn change_group(&mut self) {
         let udp = self.flow.udp;
-        let source = Some(self.pick(&[udp.wire.theirs(), udp.stranger(9)]));
-        let (option, source) = self.pick(&[
+        let source = Some(self.random.pick(&[udp.wire.theirs(), udp.stranger(9)]));
+        let (option, source) = self.random.pick(&[
             (MCAST_JOIN_GROUP, None),
             (MCAST_JOIN_GROUP, None),
             (MCAST_LEAVE_GROUP, None),
@@ -228,7 +224,7 @@ impl Run {
 
     fn change_peer(&mut self) {
         let to = self.flow.udp.theirs(PEER_PORT + self.random.u16(..2));
-        let to = self.pick(&[to, to.with_domain(AF_UNSPEC)]);
+        let to = self.random.pick(&[to, to.with_domain(AF_UNSPEC)]);
         self.has_connected = true;
         see!((to.comparable(), self.flow.ours.connect(to)));
     }

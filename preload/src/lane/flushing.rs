@@ -1,0 +1,98 @@
+//! Sends what the protocols have to send: at once, or with the rest of a [batch](super::batch).
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::{Port, Protocol, State};
+use crate::sys::{self, thread};
+
+impl State {
+    /// Sends and announces whatever the lock's holder has caused.
+    #[inline(always)]
+    pub fn flush<P: Protocol>(&mut self, own: &mut P) {
+        match self.port.batch.is_open() {
+            true => self.flush_or_hold(own),
+            false => self.flush_now(own),
+        }
+    }
+
+    #[inline(always)]
+    fn flush_now<P: Protocol>(&mut self, own: &mut P) {
+        flush(own, &mut self.port);
+        (self.protocols).each_other(own, |other| flush(other, &mut self.port));
+    }
+
+    #[inline(never)]
+    fn flush_or_hold<P: Protocol>(&mut self, own: &mut P) {
+        let port = &mut self.port;
+        let is_own_turn = port.batch.is_owned_by(thread::address());
+        if is_own_turn && !port.batch.is_due(port.now) && !port.is_observed {
+            let mut has_output = port.ring.has_unsent() || (own.is_batched() && own.has_output());
+            (self.protocols).each_other(own, |it| has_output |= it.is_batched() && it.has_output());
+            if has_output && port.batch.add() {
+                hold(own, port);
+                return (self.protocols).each_other(own, |other| hold(other, port));
+            }
+        } else if is_own_turn {
+            if self.close_batch(own) && !self.port.is_observed {
+                // Sending has taken time.
+                self.port.batch.renew(thread::address(), sys::now());
+            }
+            return;
+        }
+        self.flush_now(own);
+        self.port.ring.flush();
+    }
+
+    /// Lets the calling thread's output wait until it is back for more events, or has been at these
+    /// for a while.
+    pub fn begin_turn(&mut self) {
+        // A stamp or a capture is to show when the program wrote.
+        if !self.port.is_observed {
+            self.port.batch.open(thread::address(), self.port.now);
+        }
+    }
+
+    /// Sends what was held.
+    #[inline(always)]
+    pub fn end_turn<P: Protocol>(&mut self, own: &mut P) {
+        if self.port.batch.is_open() {
+            self.port.now = sys::now();
+            self.close_batch(own);
+        }
+    }
+
+    /// True if that was in time.
+    #[inline(never)]
+    fn close_batch<P: Protocol>(&mut self, own: &mut P) -> bool {
+        let is_prompt = self.port.batch.close(self.port.now);
+        self.flush_now(own);
+        self.port.ring.flush();
+        is_prompt
+    }
+}
+
+#[inline(always)]
+fn flush<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
+    /// It runs in a destructor, where a second panic would abort the program.
+    #[inline(never)]
+    fn caught<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            protocol.transmit_and_flush(port);
+            protocol.announce(port);
+        }));
+        if let Err(panic) = outcome {
+            drop(panic);
+        }
+    }
+    if protocol.has_output() {
+        caught(protocol, port);
+    }
+}
+
+fn hold<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
+    match protocol.is_batched() {
+        // As in `flush`.
+        true => _ = catch_unwind(AssertUnwindSafe(|| protocol.announce(port))),
+        false => flush(protocol, port),
+    }
+}
