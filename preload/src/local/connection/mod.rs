@@ -9,6 +9,7 @@ mod transfer;
 use std::os::fd::RawFd;
 
 use libc::{EPOLLERR, EPOLLHUP, EPOLLOUT, EPOLLPRI, EPOLLRDHUP, EPOLLWRNORM};
+use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use crate::descriptors::Reason;
@@ -48,6 +49,8 @@ pub struct Connection {
     /// The calls that it has served.
     pub calls: u64,
     pub departure: Option<Departure>,
+    /// A flush has taken the socket's `ECONNRESET`, which the program has yet to get.
+    pub owes_reset: bool,
     pub waiters: Waiters,
     pub followed: Box<Followed>,
     /// Where that goes back to.
@@ -100,6 +103,7 @@ impl Connection {
             was_used: true,
             calls: 0,
             departure: None,
+            owes_reset: false,
             waiters: Waiters::default(),
             identity: followed.with_fd(kernel::identity).flatten(),
             followed,
@@ -193,7 +197,15 @@ impl Connection {
         if events & FAILED != 0 && self.departure.is_none() {
             self.depart(Departure::for_good(Reason::Local));
         }
-        events
+        events | if self.owes_reset { EPOLLERR as u32 } else { 0 }
+    }
+
+    /// Gives the error that is [owed](Self::owes_reset), once.
+    pub fn take_error(&mut self) -> Result<(), Errno> {
+        match std::mem::take(&mut self.owes_reset) {
+            true => Err(Errno::CONNRESET),
+            false => Ok(()),
+        }
     }
 
     /// What holds now, as `poll` has it.

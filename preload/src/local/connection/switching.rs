@@ -72,7 +72,7 @@ impl Connection {
         let mut buffer = vec![0; PART];
         let mut send_all = |fd| {
             while !writer.is_done() {
-                // A send would take the error that the program is due.
+                // A send takes the error that the program is due, which a hand-off could not pass on.
                 let outcome = match kernel::is_ready(fd, 0) {
                     true => Err(Errno::PIPE),
                     false => kernel::send(fd, &[IoSlice::new(writer.unflushed(&mut buffer))], 0),
@@ -101,6 +101,7 @@ impl Connection {
             // The reader takes the rest from the ring, if it is still there.
             self.writer.abandon();
         }
+        self.owes_reset |= outcome == Err(Errno::CONNRESET);
     }
 
     /// Starts to move both directions back to the kernel.
@@ -127,7 +128,7 @@ impl Connection {
             Some(_) => self.reader.outstanding() == 0,
             None => self.reader.is_flushed(),
         };
-        self.is_corrupt || (self.writer.is_done() && has_read_all())
+        self.is_corrupt || (self.writer.is_done() && has_read_all() && !self.owes_reset)
     }
 
     /// Whether the peer has died, and left bytes in the ring that it can no longer flush.
@@ -141,13 +142,7 @@ impl Connection {
     pub fn before_close(&mut self, reason: Reason) {
         self.refresh();
         if self.reader.outstanding() > 0 {
-            // The reset comes before the peer is asked to flush, since that would take the error
-            // which its program is due.
-            self.reclaim();
-            self.with_own_fd(|fd| {
-                kernel_socket::reset_on_close(fd);
-                kernel_socket::reset(fd);
-            });
+            self.with_own_fd(kernel_socket::reset_on_close);
         }
         self.depart(Departure::for_good(reason));
     }

@@ -92,6 +92,9 @@ impl Connection {
                 return Ok(false);
             }
         }
+        if request.sent == 0 {
+            self.take_error()?;
+        }
         match self.writer.is_fresh() || self.writer.is_done() || self.is_corrupt {
             true => self.followed.file.with_fd(|fd| request.on_kernel(fd)),
             false => Ok(false),
@@ -136,6 +139,7 @@ impl Connection {
                 return Ok(has_enough || events & ENDED != 0);
             } else {
                 match self.read_kernel(request) {
+                    Ok(0) if request.received == 0 => return self.take_error().map(|()| true),
                     Ok(0) => return Ok(true),
                     Ok(seen) if request.peeks() => {
                         return Ok(request.advance(seen) || events & ENDED != 0);

@@ -120,6 +120,8 @@ impl Connections {
 
     fn try_release(&mut self, key: u32) -> bool {
         let connection = self.get(key);
+        // The kernel cannot be given it back.
+        connection.owes_reset = false;
         if connection.is_stranded() {
             let (events, connection) = (&self.events, &mut self.all.0[key as usize]);
             if !stand_in::replace(connection, events.as_raw_fd()) {

@@ -209,6 +209,12 @@ impl Socket for LocalSocket {
             self.leave(Departure::for_now(kernel_socket::option_reason(
                 level, name,
             )));
+        } else if (level, name) == (SOL_SOCKET, libc::SO_ERROR)
+            && let Stage::Shared(mut locked, key) = self.stage()?
+            && let Err(error) = locked.get(key).take_error()
+        {
+            locked.after_call(key);
+            return Ok(error.raw_os_error().to_ne_bytes()[..].into());
         }
         Err(Stop::Kernel)
     }

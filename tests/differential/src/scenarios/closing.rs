@@ -10,6 +10,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(shutting_down_reading),
     scenario!(data_after_a_full_shutdown_resets),
     scenario!(closing_with_unread_bytes_resets),
+    scenario!(that_reset_is_reported_once_to_whichever_call_comes).once(),
     scenario!(data_after_close_resets),
     scenario!(a_reset_is_reported_once),
     scenario!(bytes_before_a_reset),
@@ -124,6 +125,22 @@ fn closing_with_unread_bytes_resets(net: Net) {
     let (ours, peer) = net.connection();
     peer.deliver(b"unread", &ours);
     see!(ours.close(), peer.read(9), peer.read(9));
+}
+
+/// In shared memory, the reset races with the peer's giving those bytes to the kernel.
+fn that_reset_is_reported_once_to_whichever_call_comes(net: Net) {
+    for round in 0..90 {
+        let (ours, peer) = net.connection();
+        peer.deliver(b"unread", &ours);
+        ours.close().must();
+        see!(peer.wait_for(POLLHUP), peer.poll());
+        match round % 3 {
+            0 => see!(peer.read(9)),
+            1 => see!(peer.send(b"x", MSG_NOSIGNAL)),
+            _ => see!(peer.error()),
+        };
+        see!(peer.poll(), peer.read(9));
+    }
 }
 
 fn data_after_close_resets(net: Net) {
