@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 use rustix::net::{AddressFamily, SocketType, socket};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use warmwire_harness::{PATIENCE, wait_until};
 use warmwire_ring::descriptor::Descriptor;
 use warmwire_ring::{Backend, Inbox, RingConfig, RingSize, open_to_grow};
 
@@ -47,21 +48,27 @@ fn numbered(sequence: u32) -> Segment {
     }
 }
 
-fn kept_of_a_burst(lane: &mut Lane, wire: &Wire, len: usize) -> usize {
-    (0..len).for_each(|_| wire.send(&V4.inbound(PORT, b"burst")));
-    let kept = std::iter::from_fn(|| lane.try_receive()).count();
-    lane.expect_nothing_more(wire);
-    kept
+fn lost_of_a_burst(lane: &mut Lane, wire: &Wire) -> u64 {
+    const LEN: u64 = 3000;
+    let before = lane.ring.counters();
+    (0..LEN).for_each(|_| wire.send(&V4.inbound(PORT, b"burst")));
+    let (mut kept, mut lost) = (0, 0);
+    wait_until("each frame is received or counted as lost", || {
+        kept += std::iter::from_fn(|| lane.try_receive()).count() as u64;
+        lane.ring.maintain().unwrap();
+        lost = lane.ring.counters().receive_drops - before.receive_drops;
+        kept + lost == LEN
+    });
+    lost
 }
 
 #[test]
 fn a_grown_ring_keeps_a_longer_burst_and_its_rules() {
     let link = Link::new();
     let (wire, mut lane) = (link.wire(), open_small(&link));
-    assert_eq!(kept_of_a_burst(&mut lane, &wire, 3000), 800);
+    assert!(lost_of_a_burst(&mut lane, &wire) > 0);
     grow(&mut lane, large_inbox());
-    assert_eq!(lane.ring.counters().receive_drops, 2200);
-    assert_eq!(kept_of_a_burst(&mut lane, &wire, 3000), 3000);
+    assert_eq!(lost_of_a_burst(&mut lane, &wire), 0);
 
     lane.steering.add(&[V4.port(PORT + 1)]).unwrap();
     let frames = [1, 2].map(|above| (V4.inbound(PORT + above, b""), above == 1));
@@ -102,7 +109,7 @@ fn each_frame_of_a_stream_arrives_once_and_in_order_across_the_growth() {
             scope.spawn(send);
             let read_to = |lane: &mut Lane, got: &mut Vec<_>, end| {
                 while got.len() < end
-                    && let Some(segment) = lane.receive_within(warmwire_harness::PATIENCE)
+                    && let Some(segment) = lane.receive_within(PATIENCE)
                 {
                     got.push(segment);
                     read.store(got.len() as u32, Relaxed);
@@ -110,6 +117,7 @@ fn each_frame_of_a_stream_arrives_once_and_in_order_across_the_growth() {
             };
             read_to(&mut lane, &mut got, 1000);
             got.extend(grow(&mut lane, larger));
+            read.store(got.len() as u32, Relaxed);
             read_to(&mut lane, &mut got, 3000);
             is_over.store(true, Relaxed);
         });

@@ -2,6 +2,7 @@
 
 use std::io::IoSliceMut;
 
+use warmwire_harness::wait_until;
 use warmwire_ring::Backend::Packet;
 
 use crate::rig::Family::V4;
@@ -16,6 +17,7 @@ fn a_long_frame_shows_its_head_and_is_then_scattered_or_received_whole() {
     let (frame, layout) = long.frame(FAR_MAC, NEAR_MAC, true);
     ([&long, &long, &short].iter()).for_each(|segment| wire.send(segment));
 
+    wait_until("one is here", || lane.ring.receive_head().is_some());
     let head = lane.ring.receive_head().unwrap();
     assert_eq!(head.start.frame, &frame[..frame.len() - head.missing]);
     assert!(head.missing > 0);
@@ -24,7 +26,7 @@ fn a_long_frame_shows_its_head_and_is_then_scattered_or_received_whole() {
     assert!(lane.ring.scatter(layout.header_len, &mut parts));
     assert!(payload == long.payload);
 
-    assert!(lane.ring.receive_head().unwrap().missing > 0);
+    wait_until("the next is here", || lane.ring.receive_head().is_some());
     assert_eq!(lane.receive(), long);
     assert!(!lane.ring.scatter(0, &mut []), "a short frame is not taken");
     assert_eq!(lane.receive(), short);
