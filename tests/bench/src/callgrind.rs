@@ -3,11 +3,16 @@
 use std::path::Path;
 use std::process::Command;
 
+/// What TCP does once in 100 µs. Under valgrind, the machine's speed decides how many calls meet it.
+const PERIODIC: [&str; 2] = ["::measure_and_grow", "::end_tuning_period"];
+
 /// The cost of one call.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Cost {
     /// Outside the probe itself and the software verbs device.
     pub instructions: f64,
+    /// Those of them that are [`PERIODIC`].
+    pub periodic: f64,
     /// Locked instructions in the library.
     pub locked: f64,
     /// The library's, apart from reading the clock, which is a system call only under valgrind.
@@ -70,7 +75,10 @@ fn parse_part(part: &str, probe: &str) -> Cost {
                     let ours = object == "libwarmwire.so";
                     match event {
                         "Ir" if object != probe && object != "libsoftverbs.so" => {
-                            cost.instructions += value
+                            cost.instructions += value;
+                            if PERIODIC.iter().any(|name| file.ends_with(name)) {
+                                cost.periodic += value;
+                            }
                         }
                         "Ge" if ours => cost.locked += value,
                         "sysCount" if ours && !file.contains("clock_gettime") => {
@@ -96,10 +104,12 @@ mod tests {
                        events: Ir Ge sysCount sysTime\n\
                        ob=/a/probe\nfn=measured\n3 7\ncfn=send\ncalls=1 9\n3 500 2 1\n\
                        ob=/a/libwarmwire.so\nfn=send\n9 100 2 1\ncfn=malloc\ncalls=2 0\n9 40\n\
+                       fn=tcp::measure_and_grow\n5 60\n\
                        ob=/lib/libc.so.6\nfn=malloc\n0 40\ntotals: 147\n\
                        part: 2\ndesc: Trigger: Program termination\n";
         let expected = Cost {
-            instructions: 140.0,
+            instructions: 200.0,
+            periodic: 60.0,
             locked: 2.0,
             system_calls: 1.0,
             allocations: 2.0,

@@ -112,7 +112,7 @@ pub fn count(plan: &Plan) -> Vec<Figure> {
 
 /// A tick of the clock adds a few percent to a call, and load decides how many calls meet one.
 fn lowest_decile(calls: &[Cost]) -> f64 {
-    let instructions: Vec<_> = calls.iter().map(|cost| cost.instructions).collect();
+    let instructions: Vec<_> = (calls.iter().map(|it| it.instructions - it.periodic)).collect();
     quantile(&instructions, 0.1)
 }
 
@@ -152,6 +152,7 @@ fn typical(calls: &[Cost]) -> Cost {
     let middle = |of: fn(&Cost) -> f64| median(&calls.iter().map(of).collect::<Vec<_>>());
     Cost {
         instructions: middle(|cost| cost.instructions),
+        periodic: middle(|cost| cost.periodic),
         locked: middle(|cost| cost.locked),
         system_calls: middle(|cost| cost.system_calls),
         allocations: middle(|cost| cost.allocations),
