@@ -110,7 +110,9 @@ impl IdlePoller {
     }
 
     pub fn after_sleep(&self, fds: &KernelFds) {
-        if fds[self.armed.clone()].iter().any(|fd| fd.revents != 0) {
+        let events = (fds[self.armed.clone()].iter()).fold(0, |events, fd| events | fd.revents);
+        // The frames are left to the next look, since the program may be back by now.
+        if events != 0 && self.lane.must_acknowledge(events) {
             self.lane.ring().lock_for_service().state().acknowledge();
         }
     }

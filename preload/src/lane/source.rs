@@ -10,6 +10,13 @@ use crate::readiness::{Collected, EpollSet, KernelFds, Role, Source, WaitCounts,
 use crate::sys::Instant;
 use crate::sys::settings::settings;
 
+impl Lane {
+    /// A packet socket has nothing to clear but its errors.
+    pub(super) fn must_acknowledge(&self, events: i16) -> bool {
+        events != libc::POLLIN || self.capabilities.steals
+    }
+}
+
 impl Source for Lane {
     fn poll(&self) -> Option<Instant> {
         let now = (!self.is_contended()).then(|| self.ring().lock().port().now)?;
@@ -40,8 +47,7 @@ impl Source for Lane {
 
     fn acknowledge(&self, events: i16) {
         let mut guard = self.ring().lock();
-        // A packet socket has nothing to clear but its errors.
-        if events != libc::POLLIN || self.capabilities.steals {
+        if self.must_acknowledge(events) {
             guard.state().acknowledge();
         }
     }
