@@ -117,7 +117,9 @@ impl Group {
     }
 
     pub fn has_siblings(&self) -> bool {
-        self.membership.lock().others != 0
+        let own = self.membership.lock();
+        // While the kernel takes the new clients, no sibling has a slot.
+        own.others != 0 || (own.obstacle.is_some() && self.share.is_shared())
     }
 
     /// Takes a share of the clients, if the process still offloads new sockets.

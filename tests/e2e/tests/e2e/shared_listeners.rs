@@ -5,7 +5,7 @@ use std::os::unix::net::UnixListener;
 
 use rustix::process::{Pid, Signal, kill_process};
 use warmwire_e2e::{Stage, traffic, usage};
-use warmwire_harness::{Backend, Process, on_each_backend, wait_until};
+use warmwire_harness::{Backend, PATIENCE, Process, on_each_backend, wait_until};
 
 use crate::forking_servers::ask;
 use crate::listeners::{assert_all_serve, await_workers, beside, receive_listener};
@@ -163,6 +163,8 @@ fn workers_that_serve_one_client_at_a_time_leave_none_waiting(backend: Backend) 
                 open.pop_front();
             }
             let stream = stage.connect();
+            // One that is left behind as the slices are given up would wait for their return, a minute later.
+            stream.set_read_timeout(Some(PATIENCE / 4)).unwrap();
             ask(&stream, "?");
             open.push_back(stream);
         }
