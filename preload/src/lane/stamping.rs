@@ -71,8 +71,9 @@ impl Port {
     #[inline(never)]
     fn arrival(&self) -> Instant {
         (self.ring.received_stamps().software).map_or(Self::NEVER, |stamp| {
-            let age = sys::wall_nanos().saturating_sub(stamp.get());
-            Instant::from_nanos(sys::now().as_nanos().saturating_sub(age))
+            let (now, wall) = sys::now_and_wall_nanos();
+            let age = wall.saturating_sub(stamp.get());
+            Instant::from_nanos(now.as_nanos().saturating_sub(age))
         })
     }
 

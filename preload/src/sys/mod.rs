@@ -42,6 +42,19 @@ pub fn wall_nanos() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
+/// Both clocks at one moment. An interrupt between the readings would skew times that are converted.
+pub fn now_and_wall_nanos() -> (Instant, u64) {
+    const CLOSE_NANOS: u64 = 1000;
+    let mut tries = 0;
+    loop {
+        let (before, wall, after) = (now(), wall_nanos(), now());
+        tries += 1;
+        if after.as_nanos() - before.as_nanos() < CLOSE_NANOS || tries == 3 {
+            return (after, wall);
+        }
+    }
+}
+
 pub fn random_bytes<const N: usize>() -> rustix::io::Result<[u8; N]> {
     let mut bytes = [0; N];
     // The kernel never cuts a request of up to 256 bytes short.

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use rustix::io::{Errno, Result};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::sys::kernel;
 use crate::sys::message::{self, Message};
@@ -108,10 +107,14 @@ pub fn strike_out(fd: RawFd, mark: usize, datagrams: &mut Vec<Datagram>) -> Resu
     set_offset(fd, -1)
 }
 
-/// Whether the kernel's first datagram is at least this old. It is taken to be if it has no stamp.
+/// Whether the kernel's first datagram had come by then. It is taken to be if it has no stamp.
 /// An error is the socket's, and no longer pending.
-pub fn has_older(fd: RawFd, age: Duration) -> Result<bool> {
-    let now = Duration::try_from(clock_gettime(ClockId::Realtime)).unwrap_or_default();
+pub fn has_older(fd: RawFd, than: crate::sys::Instant) -> Result<bool> {
+    let (monotonic, wall) = crate::sys::now_and_wall_nanos();
+    let (now, age) = (
+        Duration::from_nanos(wall),
+        monotonic.saturating_duration_since(than),
+    );
     let mut control = [0; 128];
     let first = match message::receive(fd, &mut [], &mut control, libc::MSG_PEEK) {
         Err(Errno::AGAIN) => return Ok(false),

@@ -136,9 +136,10 @@ impl State {
             self.note_kernel_empty(now, Some(lane.index));
             return Ok(Next::Lane(lane));
         }
-        let age = || sys::now().saturating_duration_since(arrived);
-        let is_kernels_turn =
-            may_fail || self.file.with_fd(|fd| kernel_queue::has_older(fd, age()))?;
+        let is_kernels_turn = may_fail
+            || self
+                .file
+                .with_fd(|fd| kernel_queue::has_older(fd, arrived))?;
         Ok(if is_kernels_turn {
             Next::Kernel(Some(lane))
         } else {
@@ -240,12 +241,10 @@ impl State {
     /// `FIONREAD`, which is the length of the next datagram. `None` if the kernel has the answer.
     pub(super) fn next_len(&self) -> Option<usize> {
         let (lane, arrived) = self.oldest(false)?;
-        let age = sys::now().saturating_duration_since(arrived);
-        let is_kernels =
-            |fd| {
-                Ok(kernel_queue::can_peek(fd, self.hears_errors())
-                    && kernel_queue::has_older(fd, age)?)
-            };
+        let is_kernels = |fd| {
+            Ok(kernel_queue::can_peek(fd, self.hears_errors())
+                && kernel_queue::has_older(fd, arrived)?)
+        };
         let mut locked = (self.file.with_fd(is_kernels) != Ok(true)).then(|| lane.lock())?;
         Some(locked.endpoint(self.key)?.queue.front()?.payload.len())
     }
