@@ -1,8 +1,8 @@
 //! When output may wait for the end of one turn of a busy event loop.
 //!
 //! Several writes to a connection then share a segment, and all segments share a doorbell. But
-//! only the program's next call can send them in time; failing that, the service thread does, a
-//! tick or two later. So a loop must first show that it keeps coming back, and loses that credit if it
+//! only the program's next call can send them in time; failing that, the service thread does,
+//! milliseconds later. So a loop must first show that it keeps coming back, and loses that credit if it
 //! does not.
 
 use std::time::Duration;

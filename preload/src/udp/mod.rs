@@ -248,6 +248,7 @@ impl Udp {
     }
 }
 
+/// It has no `usage`: a UDP socket can always be handed off, so none keeps a lane open.
 impl Transport for Udp {
     fn serves(&self, domain: c_int, kind: c_int, protocol: c_int) -> bool {
         matches!(domain, libc::AF_INET | libc::AF_INET6)
@@ -327,7 +328,6 @@ impl Transport for Udp {
         true
     }
 
-    /// A UDP socket can always be handed off, so none keeps a lane open.
     fn warm_peer(&self, _: SocketAddr) -> Result<(), Reason> {
         Err(Reason::Call)
     }

@@ -107,7 +107,7 @@ pub fn strike_out(fd: RawFd, mark: usize, datagrams: &mut Vec<Datagram>) -> Resu
     set_offset(fd, -1)
 }
 
-/// Whether the kernel's first datagram had come by then. It is taken to be if it has no stamp.
+/// Whether the kernel's first datagram had come by then. One without a stamp is taken to have.
 /// An error is the socket's, and no longer pending.
 pub fn has_older(fd: RawFd, than: crate::sys::Instant) -> Result<bool> {
     let (monotonic, wall) = crate::sys::now_and_wall_nanos();

@@ -11,14 +11,22 @@ const THREADS: u64 = 8;
 const PROCESSES: u16 = 30;
 
 pub fn threads(plan: &Plan) -> Vec<Figure> {
-    busy_threads(plan, "8 threads at each end on two cores", false)
+    let names = [
+        "8 threads at each end on two cores",
+        "8 threads at each end, p99",
+    ];
+    busy_threads(plan, names, false)
 }
 
 pub fn threads_beside_a_hog(plan: &Plan) -> Vec<Figure> {
-    busy_threads(plan, "8 threads at each end beside a CPU hog", true)
+    let names = [
+        "8 threads at each end beside a CPU hog",
+        "8 threads at each end beside a CPU hog, p99",
+    ];
+    busy_threads(plan, names, true)
 }
 
-fn busy_threads(plan: &Plan, name: &str, has_hog: bool) -> Vec<Figure> {
+fn busy_threads(plan: &Plan, [name, p99_name]: [&str; 2], has_hog: bool) -> Vec<Figure> {
     let [[kernel_rate, kernel_p99], [rate, p99]] = plan.alternate(plan.duel(), |backend| {
         let net = pair(backend);
         let probe = |host, words: &str| plan.probe(host, backend, Core::Both, words);
@@ -34,7 +42,7 @@ fn busy_threads(plan: &Plan, name: &str, has_hog: bool) -> Vec<Figure> {
         Figure::new(plan.name(name), "k/s", &rate)
             .beside("kernel", &kernel_rate)
             .target(AtLeast(1.0)),
-        Figure::new(plan.name(&format!("{name}, p99")), "us", &p99)
+        Figure::new(plan.name(p99_name), "us", &p99)
             .beside("kernel", &kernel_p99)
             .target(AtMost(2.0)),
     ]

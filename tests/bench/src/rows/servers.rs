@@ -217,7 +217,7 @@ fn compare(
             .beside("kernel", &kernel_rate)
             .target(AtLeast(target)),
         Figure::new(
-            plan.name(&format!("{name}, only the server preloaded, not saturated")),
+            plan.name(&format!("{name}, only the server preloaded")),
             "k/CPU s",
             &server_yield,
         )
