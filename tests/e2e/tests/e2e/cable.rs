@@ -1,5 +1,7 @@
 //! The software device's cable, on which frames cost no system call, as on a card.
 
+use std::time::Duration;
+
 use warmwire_e2e::Stage;
 use warmwire_harness::{Backend, PATIENCE, Process, run, time_limit};
 
@@ -19,8 +21,8 @@ fn server(stage: &Stage, cable: &str, steps: &[&str]) -> Process {
     server
 }
 
-/// How many of a client's round trips made no system call.
-fn round_trips_without_calls(has_cable: bool) -> usize {
+/// The system calls in a client's round trips, and how long those round trips took.
+fn calls_in_round_trips(has_cable: bool) -> (Vec<String>, Duration) {
     let stage = Stage::new(Backend::Verbs, Backend::Verbs);
     let cable = if has_cable {
         stage.path("cable")
@@ -28,7 +30,8 @@ fn round_trips_without_calls(has_cable: bool) -> usize {
         String::new()
     };
     let _server = server(&stage, &cable, &["accept", "echo-spinning"]);
-    let strace = ["strace", "-e", TRACED, "-o", &stage.path("calls")];
+    let path = stage.path("calls");
+    let strace = ["strace", "-ttt", "-y", "-e", TRACED, "-o", &path];
     let mut client = stage.wrapped(&stage.client, &strace, PEER);
     client.arg(format!("connect {}", stage.address));
     client.arg(format!("talk-spinning {ROUND_TRIPS}"));
@@ -36,19 +39,38 @@ fn round_trips_without_calls(has_cable: bool) -> usize {
     run(client.env("SOFTVERBS_CABLE", &cable)).success();
     stage.assert_carried();
 
-    let calls = String::from_utf8(stage.read("calls")).unwrap();
-    let marks: Vec<_> = calls.lines().map(|it| it.starts_with("getsid(")).collect();
-    assert_eq!(marks.iter().filter(|&&it| it).count(), ROUND_TRIPS + 1);
-    marks.windows(2).filter(|pair| pair[0] && pair[1]).count()
+    let trace = String::from_utf8(stage.read("calls")).unwrap();
+    let lines: Vec<_> = trace.lines().filter_map(|it| it.split_once(' ')).collect();
+    let is_mark = |&at: &usize| lines[at].1.starts_with("getsid(");
+    let marks: Vec<_> = (0..lines.len()).filter(is_mark).collect();
+    assert_eq!(marks.len(), ROUND_TRIPS + 1);
+    let (first, last) = (marks[0], marks[ROUND_TRIPS]);
+    let time = |at: usize| Duration::from_secs_f64(lines[at].0.parse().unwrap());
+    let calls = (first..last).filter(|at| !is_mark(at));
+    (
+        calls.map(|at| lines[at].1.to_owned()).collect(),
+        time(last).saturating_sub(time(first)),
+    )
+}
+
+/// Whether it wakes a service thread: the server's, in place of a card's interrupt, or our own.
+fn is_wake_up(call: &str) -> bool {
+    (call.starts_with("sendto(") && call.contains("/cable."))
+        || (call.starts_with("write(") && call.contains("[eventfd]"))
 }
 
 #[test]
 fn a_round_trip_makes_no_system_call() {
     let _limit = time_limit(PATIENCE * 2);
-    // Now and then a service thread has armed its ring, and must be woken.
-    let free = round_trips_without_calls(true);
-    assert!(free > ROUND_TRIPS / 2, "only {free} of {ROUND_TRIPS}");
-    assert_eq!(round_trips_without_calls(false), 0);
+    let (calls, time) = calls_in_round_trips(true);
+    assert!(calls.iter().all(|it| is_wake_up(it)), "{calls:#?}");
+    // A service thread arms its ring only when the program has been off its core for 2 ms.
+    let most = 4 + time.as_millis() as usize;
+    assert!(calls.len() <= most, "in {time:?}: {calls:#?}");
+
+    let (calls, _) = calls_in_round_trips(false);
+    let sends = calls.iter().filter(|it| !is_wake_up(it)).count();
+    assert!(sends >= ROUND_TRIPS, "{calls:#?}");
 }
 
 #[test]
