@@ -286,12 +286,20 @@ impl Counters {
     #[inline]
     pub(crate) fn count_received(&mut self, len: usize) {
         self.received_frames += 1;
+        keep_apart();
         self.received_bytes += len as u64;
     }
 
     #[inline]
     pub(crate) fn count_sent(&mut self, len: usize) {
         self.sent_frames += 1;
+        keep_apart();
         self.sent_bytes += len as u64;
     }
+}
+
+/// As one vector operation, two additions to neighbours take six instructions.
+#[inline(always)]
+fn keep_apart() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::Release);
 }

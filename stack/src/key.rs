@@ -58,8 +58,10 @@ impl PartialEq for Key {
     #[inline(always)]
     fn eq(&self, other: &Self) -> bool {
         let differ = |a: Address, b: Address| (a.0[0] ^ b.0[0]) | (a.0[1] ^ b.0[1]);
-        differ(self.local, other.local) | differ(self.remote, other.remote) == 0
-            && self.ports == other.ports
+        differ(self.local, other.local)
+            | differ(self.remote, other.remote)
+            | u64::from(self.ports ^ other.ports)
+            == 0
     }
 }
 

@@ -32,21 +32,23 @@ pub(super) fn shortcut(fd: RawFd) -> Option<(&'static dyn Transport, Shortcut)> 
 /// [`try_send`] for one buffer. TCP's part is compiled into it.
 #[inline(always)]
 pub fn try_send_one(fd: RawFd, buffer: &[u8], flags: c_int) -> Attempt {
-    match tcp_shortcut(fd) {
-        Some((process, to)) => (process.tcp).try_send(fd, to, &[IoSlice::new(buffer)], flags),
-        None => try_send(fd, &[IoSlice::new(buffer)], flags),
+    if let Some((process, to)) = tcp_shortcut(fd)
+        && let Some(attempt) = process.tcp.try_send_one(fd, to, buffer, flags)
+    {
+        return attempt;
     }
+    try_send(fd, &[IoSlice::new(buffer)], flags)
 }
 
 /// Like [`try_send_one`].
 #[inline(always)]
 pub fn try_receive_one(fd: RawFd, buffer: &mut [u8], flags: c_int) -> Attempt {
-    match tcp_shortcut(fd) {
-        Some((process, to)) => {
-            (process.tcp).try_receive(fd, to, &mut [IoSliceMut::new(buffer)], flags)
-        }
-        None => try_receive(fd, &mut [IoSliceMut::new(buffer)], flags),
+    if let Some((process, to)) = tcp_shortcut(fd)
+        && let Some(attempt) = process.tcp.try_receive_one(fd, to, buffer, flags)
+    {
+        return attempt;
     }
+    try_receive(fd, &mut [IoSliceMut::new(buffer)], flags)
 }
 
 #[inline(always)]

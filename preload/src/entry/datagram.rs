@@ -9,6 +9,7 @@ use std::slice;
 use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t, timespec};
 use rustix::io::{Errno, Result};
 
+use super::memory::Transfer;
 use super::{memory, message};
 use crate::calls::datagram::{self, HeldDatagrams, with_datagrams};
 use crate::descriptors::ENTRIES;
@@ -23,32 +24,28 @@ pub(super) fn is_datagram(fd: c_int) -> bool {
     ENTRIES.is_datagram(fd)
 }
 
-/// The arguments of `recvfrom` or `sendto` that do not fit a fast path's registers.
-struct Addressed {
-    buffer: *mut u8,
+/// The arguments of `recvfrom` or `sendto`.
+struct Addressed<Len> {
+    transfer: Transfer,
     address: *mut sockaddr,
-    /// The length itself, for `sendto`.
-    address_len: *mut socklen_t,
+    address_len: Len,
 }
 
-unsafe extern "C-unwind" fn try_receive_from(
-    fd: c_int,
-    call: *mut u8,
-    len: usize,
-    flags: c_int,
-) -> Attempt {
-    // SAFETY: `receive_from` passes an `Addressed`. For the rest, see the hooks.
+unsafe extern "C-unwind" fn try_receive_from(call: &mut Addressed<*mut socklen_t>) -> Attempt {
+    // SAFETY: see the hooks.
     caught(
         #[inline(always)]
         || unsafe {
-            let call = &*call.cast::<Addressed>();
+            let it = &call.transfer;
             let has_room = memory::is_plausible(call.address)
                 && memory::read(call.address_len).is_ok_and(|room| room as c_int >= 16);
-            if !memory::is_ordinary(call.buffer, len) || !(has_room || call.address.is_null()) {
+            if !memory::is_ordinary(it.buffer.cast(), it.len)
+                || !(has_room || call.address.is_null())
+            {
                 return Attempt::DECLINED;
             }
-            let buffer = slice::from_raw_parts_mut(call.buffer, len);
-            datagram::try_receive_from(fd, buffer, flags, |source| match source {
+            let buffer = slice::from_raw_parts_mut(it.buffer.cast(), it.len);
+            datagram::try_receive_from(it.fd, buffer, it.flags, |source| match source {
                 _ if !has_room => {}
                 SocketAddr::V4(source) => {
                     memory::write_v4_address(source, call.address, call.address_len)
@@ -59,22 +56,17 @@ unsafe extern "C-unwind" fn try_receive_from(
     )
 }
 
-unsafe extern "C-unwind" fn try_send_to(
-    fd: c_int,
-    call: *mut u8,
-    len: usize,
-    flags: c_int,
-) -> Attempt {
-    // SAFETY: `send_to` passes an `Addressed`. For the rest, see the hooks.
+unsafe extern "C-unwind" fn try_send_to(call: &mut Addressed<socklen_t>) -> Attempt {
+    // SAFETY: see the hooks.
     caught(
         #[inline(always)]
         || unsafe {
-            let call = &*call.cast::<Addressed>();
-            match destination(call.address, call.address_len.addr() as socklen_t) {
-                Ok(to) if memory::is_ordinary(call.buffer, len) => datagram::try_send_to(
-                    fd,
-                    slice::from_raw_parts(call.buffer, len),
-                    flags,
+            let it = &call.transfer;
+            match destination(call.address, call.address_len) {
+                Ok(to) if memory::is_ordinary(it.buffer.cast(), it.len) => datagram::try_send_to(
+                    it.fd,
+                    slice::from_raw_parts(it.buffer.cast(), it.len),
+                    it.flags,
                     to.as_ref(),
                 ),
                 _ => Attempt::DECLINED,
@@ -96,16 +88,16 @@ unsafe fn destination(address: *const sockaddr, len: socklen_t) -> Outcome<Optio
 
 #[inline(always)]
 pub(super) unsafe fn receive_from(
-    fd: c_int,
-    (buffer, len): (*mut c_void, usize),
-    flags: c_int,
-    (address, address_len): (*mut sockaddr, *mut socklen_t),
+    transfer: Transfer,
+    address: *mut sockaddr,
+    address_len: *mut socklen_t,
 ) -> Option<isize> {
     #[inline(never)]
-    unsafe fn slowly(fd: c_int, call: &Addressed, len: usize, flags: c_int) -> Option<isize> {
+    unsafe fn slowly(call: &Addressed<*mut socklen_t>) -> Option<isize> {
+        let it = &call.transfer;
         // SAFETY: see the hooks.
         cancellable(|| unsafe {
-            let message = scatter(fd, &[vector(call.buffer.cast(), len)], flags)?;
+            let message = scatter(it.fd, &[vector(it.buffer, it.len)], it.flags)?;
             if !call.address.is_null() {
                 write_source(message.source, call.address, call.address_len)?;
             }
@@ -113,47 +105,41 @@ pub(super) unsafe fn receive_from(
         })
     }
     let mut call = Addressed {
-        buffer: buffer.cast(),
+        transfer,
         address,
         address_len,
     };
     // SAFETY: see the hooks.
-    unsafe {
-        fast(try_receive_from, fd, (&raw mut call).cast(), len, flags)
-            .or_else(|| slowly(fd, &call, len, flags))
-    }
+    unsafe { fast(try_receive_from, &mut call).or_else(|| slowly(&call)) }
 }
 
 #[inline(always)]
 pub(super) unsafe fn send_to(
-    fd: c_int,
-    (buffer, len): (*const c_void, usize),
-    flags: c_int,
-    (address, address_len): (*const sockaddr, socklen_t),
+    transfer: Transfer,
+    address: *const sockaddr,
+    address_len: socklen_t,
 ) -> Option<isize> {
     #[inline(never)]
-    unsafe fn slowly(fd: c_int, call: &Addressed, len: usize, flags: c_int) -> Option<isize> {
+    unsafe fn slowly(call: &Addressed<socklen_t>) -> Option<isize> {
+        let it = &call.transfer;
         // SAFETY: see the hooks.
         cancellable(|| unsafe {
-            let to = destination(call.address, call.address_len.addr() as socklen_t)?;
+            let to = destination(call.address, call.address_len)?;
             let buffer = [IoSlice::new(
-                memory::array(call.buffer, len).ok_or(Stop::Kernel)?,
+                memory::array(it.buffer.cast(), it.len).ok_or(Stop::Kernel)?,
             )];
-            with_datagrams(fd, |held| {
-                held.send(&Outbound::new(&buffer, to, flags, &[]))
+            with_datagrams(it.fd, |held| {
+                held.send(&Outbound::new(&buffer, to, it.flags, &[]))
             })
         })
     }
     let mut call = Addressed {
-        buffer: buffer.cast_mut().cast(),
+        transfer,
         address: address.cast_mut(),
-        address_len: std::ptr::without_provenance_mut(address_len as usize),
+        address_len,
     };
     // SAFETY: see the hooks. Neither path writes through the pointers.
-    unsafe {
-        fast(try_send_to, fd, (&raw mut call).cast(), len, flags)
-            .or_else(|| slowly(fd, &call, len, flags))
-    }
+    unsafe { fast(try_send_to, &mut call).or_else(|| slowly(&call)) }
 }
 
 pub(super) fn vector(iov_base: *mut c_void, iov_len: usize) -> iovec {

@@ -9,72 +9,61 @@ use rustix::io::Errno;
 use warmwire_host::platform::sockets_refuse_nowait;
 
 use super::datagram::{self, is_datagram};
+use super::memory::Transfer;
 use super::{fail, is_claimed, memory};
 use crate::calls::{Held, descriptors, files, transfer, with_socket};
 use crate::descriptors::Reason;
 use crate::sys::call::{aside, call, cancellable, caught, fast};
 use crate::sys::outcome::{Attempt, Outcome, Stop};
 
-unsafe extern "C-unwind" fn try_receive(
-    fd: c_int,
-    buffer: *mut u8,
-    len: usize,
-    flags: c_int,
-) -> Attempt {
-    if !memory::is_ordinary(buffer, len) {
+unsafe extern "C-unwind" fn try_receive(call: &mut Transfer) -> Attempt {
+    if !memory::is_ordinary(call.buffer.cast(), call.len) {
         return Attempt::DECLINED;
     }
     // SAFETY: see the hooks.
-    let buffer = unsafe { slice::from_raw_parts_mut(buffer, len) };
-    caught(|| transfer::try_receive_one(fd, buffer, flags))
+    let buffer = unsafe { slice::from_raw_parts_mut(call.buffer.cast(), call.len) };
+    caught(|| transfer::try_receive_one(call.fd, buffer, call.flags))
 }
 
-unsafe extern "C-unwind" fn try_send(
-    fd: c_int,
-    buffer: *mut u8,
-    len: usize,
-    flags: c_int,
-) -> Attempt {
-    if !memory::is_ordinary(buffer, len) {
+unsafe extern "C-unwind" fn try_send(call: &mut Transfer) -> Attempt {
+    if !memory::is_ordinary(call.buffer.cast(), call.len) {
         return Attempt::DECLINED;
     }
     // SAFETY: see the hooks.
-    let buffer = unsafe { slice::from_raw_parts(buffer, len) };
-    caught(|| transfer::try_send_one(fd, buffer, flags))
+    let buffer = unsafe { slice::from_raw_parts(call.buffer.cast(), call.len) };
+    caught(|| transfer::try_send_one(call.fd, buffer, call.flags))
 }
 
-/// `recv`, which `read` is too.
+/// `recv`, which `read` is too. `real` may make the call if it is the kernel's, so that the hook need
+/// not keep its arguments.
 #[inline(always)]
 unsafe fn receive_plain(
-    fd: c_int,
-    buffer: *mut c_void,
-    len: size_t,
-    flags: c_int,
+    mut call: Transfer,
+    real: impl FnOnce(&Transfer) -> Option<isize>,
 ) -> Option<isize> {
     #[inline(never)]
-    unsafe fn slowly(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Option<isize> {
+    unsafe fn slowly(call: &Transfer) -> Option<isize> {
         // SAFETY: see the hooks.
-        cancellable(|| unsafe { receive(fd, buffer, len, flags) })
+        cancellable(|| unsafe { receive(call.fd, call.buffer, call.len, call.flags) })
     }
     // SAFETY: see the hooks.
-    unsafe {
-        fast(try_receive, fd, buffer.cast(), len, flags).or_else(|| slowly(fd, buffer, len, flags))
-    }
+    unsafe { fast(try_receive, &mut call).or_else(|| slowly(&call)) }.or_else(|| real(&call))
 }
 
-/// `send`, which `write` is too.
+/// `send`, which `write` is too. `real` may make the call if it is the kernel's, so that the hook need
+/// not keep its arguments.
 #[inline(always)]
-unsafe fn send_plain(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> Option<isize> {
+unsafe fn send_plain(
+    mut call: Transfer,
+    real: impl FnOnce(&Transfer) -> Option<isize>,
+) -> Option<isize> {
     #[inline(never)]
-    unsafe fn slowly(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> Option<isize> {
+    unsafe fn slowly(call: &Transfer) -> Option<isize> {
         // SAFETY: see the hooks.
-        cancellable(|| unsafe { transmit(fd, buffer, len, flags) })
+        cancellable(|| unsafe { transmit(call.fd, call.buffer, call.len, call.flags) })
     }
     // SAFETY: see the hooks. The fast path only reads the buffer.
-    unsafe {
-        fast(try_send, fd, buffer.cast_mut().cast(), len, flags)
-            .or_else(|| slowly(fd, buffer, len, flags))
-    }
+    unsafe { fast(try_send, &mut call).or_else(|| slowly(&call)) }.or_else(|| real(&call))
 }
 
 unsafe fn receive(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Outcome<usize> {
@@ -261,22 +250,22 @@ preludes! {
 
 hooks! {
     fn read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t where is_claimed(fd) && len as isize > 0 => {
-        receive_plain(fd, buffer, len, 0)
+        receive_plain(Transfer::new(fd, buffer, len, 0), |it| Some(read::real(it.fd, it.buffer, it.len)))
     }
     fn __read_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t) -> ssize_t where is_claimed(fd) && len <= size => {
         Some(read(fd, buffer, len))
     }
     fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t where is_claimed(fd) => {
-        receive_plain(fd, buffer, len, flags)
+        receive_plain(Transfer::new(fd, buffer, len, flags), |it| Some(recv::real(it.fd, it.buffer, it.len, it.flags)))
     }
     fn __recv_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t, flags: c_int) -> ssize_t where is_claimed(fd) && len <= size => {
         Some(recv(fd, buffer, len, flags))
     }
     fn recvfrom(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int, address: *mut sockaddr, address_len: *mut socklen_t) -> ssize_t where is_claimed(fd) => {
         match is_datagram(fd) {
-            true => datagram::receive_from(fd, (buffer, len), flags, (address, address_len)),
+            true => datagram::receive_from(Transfer::new(fd, buffer, len, flags), address, address_len),
             // A connected TCP socket gives no address.
-            false => receive_plain(fd, buffer, len, flags).and_then(|received| match received >= 0 && !address.is_null() {
+            false => receive_plain(Transfer::new(fd, buffer, len, flags), |_| None).and_then(|received| match received >= 0 && !address.is_null() {
                 true => memory::write_value(&[], address.cast(), address_len).map_or_else(|error| fail(error.raw_os_error()), |()| Some(received)),
                 false => Some(received),
             }),
@@ -295,17 +284,17 @@ hooks! {
         vectored(scatter, fd, vectors, count, flags)
     }
     fn write(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t where is_claimed(fd) && len as isize >= 0 => {
-        send_plain(fd, buffer, len, 0)
+        send_plain(Transfer::new(fd, buffer, len, 0), |it| Some(write::real(it.fd, it.buffer, it.len)))
     }
     fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t where is_claimed(fd) => {
-        send_plain(fd, buffer, len, flags)
+        send_plain(Transfer::new(fd, buffer, len, flags), |it| Some(send::real(it.fd, it.buffer, it.len, it.flags)))
     }
     fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, address: *const sockaddr, address_len: socklen_t) -> ssize_t where is_claimed(fd) => {
         let is_datagram = is_datagram(fd);
         match (!is_datagram && !address.is_null() && address_len > 1).then(|| memory::address(address, address_len)) {
-            _ if is_datagram => datagram::send_to(fd, (buffer, len), flags, (address, address_len)),
+            _ if is_datagram => datagram::send_to(Transfer::new(fd, buffer, len, flags), address, address_len),
             Some(Err(error)) => fail(error.raw_os_error()),
-            _ => send_plain(fd, buffer, len, flags),
+            _ => send_plain(Transfer::new(fd, buffer, len, flags), |_| None),
         }
     }
     fn writev(fd: c_int, vectors: *const iovec, count: c_int) -> ssize_t where is_claimed(fd) => {

@@ -9,6 +9,7 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, SocketAddrV6};
 use std::time::Duration;
 use std::{ptr, slice};
 
+use branches::likely;
 use libc::{iovec, sigset_t, sockaddr, sockaddr_in6, socklen_t, timespec};
 use rustix::io::{Errno, Result};
 use rustix::net::SocketAddrAny;
@@ -16,6 +17,26 @@ use smallvec::SmallVec;
 
 /// The kernel's cap on one transfer.
 const MOST_BYTES: usize = 0x7fff_f000;
+
+/// The arguments of `recv` or `send`. In memory, they take no register while the fast path runs.
+pub struct Transfer {
+    pub fd: c_int,
+    pub buffer: *mut c_void,
+    pub len: usize,
+    pub flags: c_int,
+}
+
+impl Transfer {
+    #[inline(always)]
+    pub fn new(fd: c_int, buffer: *const c_void, len: usize, flags: c_int) -> Self {
+        Self {
+            fd,
+            buffer: buffer.cast_mut(),
+            len,
+            flags,
+        }
+    }
+}
 
 #[inline(always)]
 pub fn is_plausible<T>(pointer: *const T) -> bool {
@@ -25,7 +46,7 @@ pub fn is_plausible<T>(pointer: *const T) -> bool {
 /// True of a buffer that is not empty, not plainly bad, and within the cap on one transfer.
 #[inline(always)]
 pub fn is_ordinary(buffer: *const u8, len: usize) -> bool {
-    is_plausible(buffer) && (1..=MOST_BYTES).contains(&len)
+    likely(is_plausible(buffer)) && likely((1..=MOST_BYTES).contains(&len))
 }
 
 pub unsafe fn read<T: Copy>(pointer: *const T) -> Result<T> {

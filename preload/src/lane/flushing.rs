@@ -2,6 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use branches::unlikely;
+
 use super::{Port, Protocol, State};
 use crate::sys::{self, thread};
 
@@ -9,7 +11,7 @@ impl State {
     /// Sends and announces whatever the lock's holder has caused.
     #[inline(always)]
     pub fn flush<P: Protocol>(&mut self, own: &mut P) {
-        match self.port.batch.is_open() {
+        match unlikely(self.port.batch.is_open()) {
             true => self.flush_or_hold(own),
             false => self.flush_now(own),
         }
@@ -84,7 +86,7 @@ fn flush<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
             drop(panic);
         }
     }
-    if protocol.has_output() {
+    if unlikely(protocol.has_output()) {
         caught(protocol, port);
     }
 }

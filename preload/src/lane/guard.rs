@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
+use branches::unlikely;
 use warmwire_ring::Parcel;
 
 use super::{Lane, Port, Protocol, Reader, State};
@@ -22,7 +23,7 @@ impl Protocols {
     /// Visits every protocol but `own`, which is one of them or `()`.
     #[inline(always)]
     pub fn each_other<P>(&mut self, own: &mut P, mut visit: impl FnMut(&mut dyn Protocol)) {
-        if self.0.len() > usize::from(size_of::<P>() != 0) {
+        if size_of::<P>() == 0 || unlikely(self.0.len() > 1) {
             for protocol in &mut self.0 {
                 if !std::ptr::addr_eq(protocol.as_ptr(), own) {
                     // SAFETY: as in `iter`. The one that is borrowed already is left out.
@@ -99,26 +100,25 @@ impl<P: Protocol> Attached<P> {
         self.lock_only().polled()
     }
 
-    /// Runs `action` under [`lock_only`](Self::lock_only), without a call to move or drop the guard.
+    /// Runs `action` under [`lock_only`](Self::lock_only).
     #[inline(always)]
     pub fn with_lock_only<R>(&self, action: impl FnOnce(&mut Guard<'static, P>) -> R) -> R {
-        /// Unwinds without the guard's address, so that it can stay in registers.
-        struct Unwinding<P: Protocol>(ManuallyDrop<Guard<'static, P>>);
-        impl<P: Protocol> Drop for Unwinding<P> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                // SAFETY: it is not used again.
-                drop_cold(unsafe { ManuallyDrop::take(&mut self.0) });
-            }
-        }
-        #[cold]
-        #[inline(never)]
-        fn drop_cold<T>(_: T) {}
+        self.lock_only().run(action)
+    }
 
-        let mut guard = Unwinding(ManuallyDrop::new(self.lock_only()));
-        let result = action(&mut guard.0);
-        ManuallyDrop::new(guard).0.release();
-        result
+    /// The same if the lock's bias is the caller's. That spares `action` all code for the mutex.
+    #[inline(always)]
+    pub fn with_bias<R>(&self, action: impl FnOnce(&mut Guard<'static, P>) -> R) -> Option<R> {
+        let (lane, protocol) = (self.lane, self.protocol);
+        let state = ManuallyDrop::new(lane.state.lock_if_biased(&thread::known()?.holder)?);
+        Some(
+            Guard {
+                lane,
+                state,
+                protocol,
+            }
+            .run(action),
+        )
     }
 
     /// Locks the lane for bookkeeping that depends on neither the wire nor the time.
@@ -290,6 +290,28 @@ impl<P: Protocol> Drop for Guard<'_, P> {
 }
 
 impl<P: Protocol> Guard<'_, P> {
+    /// Runs `action` and unlocks, without a call to move or drop the guard.
+    #[inline(always)]
+    fn run<R>(self, action: impl FnOnce(&mut Self) -> R) -> R {
+        /// Unwinds without the guard's address, so that it can stay in registers.
+        struct Unwinding<'a, P: Protocol>(ManuallyDrop<Guard<'a, P>>);
+        impl<P: Protocol> Drop for Unwinding<'_, P> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                // SAFETY: it is not used again.
+                drop_cold(unsafe { ManuallyDrop::take(&mut self.0) });
+            }
+        }
+        #[cold]
+        #[inline(never)]
+        fn drop_cold<T>(_: T) {}
+
+        let mut guard = Unwinding(ManuallyDrop::new(self));
+        let result = action(&mut guard.0);
+        ManuallyDrop::new(guard).0.release();
+        result
+    }
+
     /// The guard must not be used afterwards. Nothing unwinds from here.
     #[inline(always)]
     fn release(&mut self) {
@@ -297,7 +319,7 @@ impl<P: Protocol> Guard<'_, P> {
         state.flush(own);
         // SAFETY: the guard is not used again.
         let mut state = unsafe { ManuallyDrop::take(&mut self.state) };
-        if state.is_by_bias() && !state.is_unattended && state.port.waiting.wakeups.is_empty() {
+        if state.is_by_bias() && !state.is_unattended && state.port.waiting.wakeups.is_unused() {
             return state.unlock();
         }
         let was_unattended = std::mem::take(&mut state.is_unattended);

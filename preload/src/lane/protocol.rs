@@ -48,6 +48,11 @@ pub trait Protocol: Send + 'static {
     /// [`Port::NEVER`] if it has no timer.
     fn next_deadline(&self) -> Instant;
 
+    #[inline(always)]
+    fn has_timers_due(&self, now: Instant) -> bool {
+        self.next_deadline() <= now
+    }
+
     fn run_timers(&mut self, now: Instant);
 
     /// Whether [`transmit`](Self::transmit) or [`announce`](Self::announce) has anything to do.

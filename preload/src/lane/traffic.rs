@@ -6,6 +6,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use branches::{likely, mark_unlikely};
 use warmwire_ring::{Head, Received, Ring};
 
 use super::batch::Batch;
@@ -93,9 +94,11 @@ impl State {
             self.end_poll(own, false);
             return None;
         };
-        let count = self.offer(own, head, read);
-        let has_more = self.poll_ring(own);
-        Some((count?, has_more))
+        let Some(count) = self.offer(own, head, read) else {
+            self.poll_again(own);
+            return None;
+        };
+        Some((count, self.poll_ring(own)))
     }
 
     /// The same for a reader that has been waiting. It gets its bytes without another look at the ring.
@@ -123,16 +126,15 @@ impl State {
         mut head: Head,
         read: impl Reader<P>,
     ) -> Option<usize> {
-        let Received {
-            frame,
-            checksum_verified,
-        } = &mut head.start;
+        let (frame, mut checksum_verified) = (head.start.frame, head.start.checksum_verified);
         // The start of a long frame is too short for its own headers, and so is declined.
-        if !self.port.is_observed
-            && let Some(count) = read(own, self.port.now, (frame, checksum_verified))
+        if likely(!self.port.is_observed)
+            && let Some(count) = read(own, self.port.now, (frame, &mut checksum_verified))
         {
             return Some(count);
         }
+        mark_unlikely();
+        head.start.checksum_verified = checksum_verified;
         self.sort_and_announce(own, head);
         None
     }
@@ -141,6 +143,11 @@ impl State {
     fn sort_and_announce<P: Protocol>(&mut self, own: &mut P, head: Head) {
         self.sort(own, head);
         self.announce(own);
+    }
+
+    #[inline(never)]
+    fn poll_again<P: Protocol>(&mut self, own: &mut P) {
+        self.poll_ring(own);
     }
 
     /// Ends a poll that has come to `head`.
@@ -154,12 +161,13 @@ impl State {
     /// True if there were frames.
     #[inline(always)]
     fn poll_ring<P: Protocol>(&mut self, own: &mut P) -> bool {
-        let head = self.next_head();
-        match head {
-            Some(head) => self.take_rest(own, head),
-            None => self.end_poll(own, false),
-        }
-        head.is_some()
+        let Some(head) = self.next_head() else {
+            self.end_poll(own, false);
+            return false;
+        };
+        mark_unlikely();
+        self.take_rest(own, head);
+        true
     }
 
     #[inline(always)]
@@ -319,7 +327,7 @@ fn end_poll<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port, has_backlog
     if !has_backlog {
         protocol.note_ring_empty(port.now);
     }
-    if protocol.next_deadline() <= port.now {
+    if protocol.has_timers_due(port.now) {
         run(protocol, port, port.now);
     }
 }

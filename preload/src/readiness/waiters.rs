@@ -26,6 +26,12 @@ impl Waiters {
         self.0.is_empty()
     }
 
+    /// Like [`is_empty`](Self::is_empty) in one comparison, but false of a list that has been long.
+    #[inline(always)]
+    pub fn is_unused(&self) -> bool {
+        !self.0.spilled() && self.0.is_empty()
+    }
+
     /// Moves the threads of `other` here. The calling thread is woken at once, which costs nothing.
     #[inline(always)]
     pub fn take_from(&mut self, other: &mut Waiters) {

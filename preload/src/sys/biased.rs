@@ -73,6 +73,16 @@ impl<T> Biased<T> {
         }
     }
 
+    /// Locks it only if the bias is the caller's.
+    #[inline(always)]
+    pub fn lock_if_biased(&self, me: &'static Holder) -> Option<BiasedGuard<'_, T>> {
+        self.lock_by_bias(me).then(|| BiasedGuard {
+            lock: self,
+            me,
+            mutex: None,
+        })
+    }
+
     #[inline(always)]
     fn lock_by_bias(&self, me: &'static Holder) -> bool {
         if ptr::eq(self.owner.load(Relaxed), me) && me.holding.load(Relaxed) == 0 {

@@ -4,10 +4,10 @@
 //! and cancellation all happen on the way out, where no lock is held and no destructor is pending:
 //! a handler may call us again, or `longjmp` away.
 
-use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 
+use branches::{likely, unlikely};
 use rustix::io::Errno;
 
 use super::outcome::{Attempt, Outcome, Restart, Stop};
@@ -26,30 +26,24 @@ pub fn cancellable(body: impl FnMut() -> Outcome<usize>) -> Option<isize> {
     serve::<true>(body)
 }
 
-/// Runs the fast path of a call that is a cancellation point, with its arguments in registers. Gives
+/// Runs the fast path of a call that is a cancellation point. Gives
 /// libc's return value with `errno` set, or `None` if the call has yet to be served. It never runs
 /// in a `vfork` child.
 ///
 /// # Safety
 /// The arguments must be what `path` expects, and it must not unwind.
 #[inline(always)]
-pub unsafe fn fast(
-    path: arch::Callee<Attempt>,
-    fd: c_int,
-    buffer: *mut u8,
-    len: usize,
-    flags: c_int,
-) -> Option<isize> {
-    let thread = thread::known().filter(|thread| !thread.presence.is_inside())?;
+pub unsafe fn fast<A>(path: arch::Callee<A, Attempt>, arguments: &mut A) -> Option<isize> {
+    let thread = thread::known().filter(|thread| likely(!thread.presence.is_inside()))?;
     cancel::test();
     let (errno, top) = (thread.errno(), thread.known_stack.load(Relaxed));
-    if top == 0 {
+    if unlikely(top == 0) {
         return None;
     }
     let saved = errno.get();
     thread.enter();
     // SAFETY: as in `run`; the rest is the caller's promise.
-    let attempt = unsafe { arch::call_on_stack(fd, buffer, len, flags, path, top) };
+    let attempt = unsafe { arch::call_on_stack(arguments, path, top) };
     errno.set(saved);
     thread.presence.leave();
     if attempt.0 >= 0 && !thread.deferred.is_pending() {

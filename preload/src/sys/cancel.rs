@@ -28,7 +28,7 @@ pub fn notify(target: libc::pthread_t) {
 /// A cancellation point. It unwinds, so the caller must hold nothing that needs dropping.
 #[inline(always)]
 pub fn test() {
-    if IN_USE.load(Relaxed) {
+    if branches::unlikely(IN_USE.load(Relaxed)) {
         // SAFETY: the frames between here and the program are `C-unwind` and own nothing.
         unsafe { pthread_testcancel() }
     }

@@ -26,6 +26,7 @@ use std::os::fd::RawFd;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::*};
 
+use branches::likely;
 use lane::{Locked, TcpLane};
 use rustix::net::SocketFlags;
 use smallvec::SmallVec;
@@ -153,6 +154,57 @@ impl Tcp {
             },
         )
     }
+
+    /// The same for a lane's one busy thread. `None` for another.
+    #[inline(always)]
+    fn follow_by_bias(
+        &self,
+        fd: RawFd,
+        to: Shortcut,
+        action: impl FnOnce(&mut Locked) -> Attempt,
+    ) -> Option<Attempt> {
+        self.lane(to.lane())?.with_bias(
+            #[inline(always)]
+            |locked| match likely(ENTRIES.leads_to(fd, to)) {
+                true => action(locked),
+                false => Attempt::DECLINED,
+            },
+        )
+    }
+
+    /// [`Transport::try_send`] of one buffer, for a lane's one busy thread.
+    #[inline(always)]
+    pub fn try_send_one(
+        &self,
+        fd: RawFd,
+        to: Shortcut,
+        buffer: &[u8],
+        flags: c_int,
+    ) -> Option<Attempt> {
+        self.follow_by_bias(
+            fd,
+            to,
+            #[inline(always)]
+            |locked| socket::try_send_one(locked, to.key(), buffer, flags),
+        )
+    }
+
+    /// Like [`try_send_one`](Self::try_send_one).
+    #[inline(always)]
+    pub fn try_receive_one(
+        &self,
+        fd: RawFd,
+        to: Shortcut,
+        buffer: &mut [u8],
+        flags: c_int,
+    ) -> Option<Attempt> {
+        self.follow_by_bias(
+            fd,
+            to,
+            #[inline(always)]
+            |locked| socket::try_receive_one(locked, to.key(), buffer, flags),
+        )
+    }
 }
 
 impl Transport for Tcp {
@@ -176,7 +228,6 @@ impl Transport for Tcp {
         Some(socket::borrow(self, fd, channel)?)
     }
 
-    #[inline(always)]
     fn try_send(&self, fd: RawFd, to: Shortcut, buffers: &[IoSlice], flags: c_int) -> Attempt {
         self.follow(
             fd,
@@ -186,7 +237,6 @@ impl Transport for Tcp {
         )
     }
 
-    #[inline(always)]
     fn try_receive(
         &self,
         fd: RawFd,

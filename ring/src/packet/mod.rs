@@ -22,6 +22,9 @@ use std::io::IoSliceMut;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
 
+use branches::unlikely;
+use rustix::io::Errno;
+
 use crate::error::{Context, Obstacle};
 use crate::steering::Counted;
 use crate::{
@@ -167,6 +170,22 @@ impl PacketRing {
         self.counters.send_drops += self.socket.take_lost_parcels();
     }
 
+    #[cold]
+    #[inline(never)]
+    fn commit_refused(&mut self, frame: &Outgoing, refusal: Errno) {
+        self.counters.doorbells += 1;
+        match refusal {
+            Errno::AGAIN | Errno::NETDOWN => self.commit_and_send_all(frame),
+            _ => self.counters.send_drops += 1,
+        }
+    }
+
+    #[inline(never)]
+    fn commit_and_send_all(&mut self, frame: &Outgoing) {
+        self.transmitter.commit(*frame, frame::TCP_CHECKSUM_OFFSET);
+        self.flush();
+    }
+
     #[inline(never)]
     fn reserve_in_batch(&mut self) -> Option<&mut [u8]> {
         if self.transmitter.is_full() {
@@ -181,13 +200,14 @@ impl PacketRing {
         &'a mut self,
         unusual: impl FnOnce(&'a mut Self) -> Option<T>,
     ) -> Option<T> {
-        if self.splitter.has_more() || self.sieve.is_needed() {
+        if unlikely(self.splitter.has_more() || self.sieve.is_needed()) {
             return unusual(self);
         }
         if !self.receiver.has_next() {
             return None;
         }
-        if self.inlet.is_some() || !self.receiver.is_next_plain() {
+        // SAFETY: there is a next frame.
+        if unlikely(self.inlet.is_some() || !unsafe { self.receiver.is_next_plain() }) {
             return unusual(self);
         }
         // SAFETY: both were just checked.
@@ -225,7 +245,7 @@ impl Ring for PacketRing {
     }
 
     fn reserve(&mut self) -> Option<&mut [u8]> {
-        match self.transmitter.has_unsent() {
+        match unlikely(self.transmitter.has_unsent()) {
             true => self.reserve_in_batch(),
             false => Some(self.transmitter.reserve_first()),
         }
@@ -255,7 +275,11 @@ impl Ring for PacketRing {
 
     fn commit_and_flush(&mut self, frame: Outgoing) {
         self.counters.count_sent(frame.len);
-        (self.transmitter).commit_and_flush(frame, &self.socket, &mut self.counters);
+        match self.transmitter.send_alone(frame, &self.socket) {
+            Some(Ok(_)) => self.counters.doorbells += 1,
+            Some(Err(refusal)) => self.commit_refused(&frame, refusal),
+            None => self.commit_and_send_all(&frame),
+        }
     }
 
     fn detach(&mut self) -> Option<Parcel> {

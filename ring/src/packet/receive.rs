@@ -128,13 +128,15 @@ impl Receiver {
         self.cursor.is_filled()
     }
 
-    /// Whether the next frame is there, whole and unmerged, and not the last of its block.
+    /// Whether the next frame is whole and unmerged, and not the last of its block.
+    ///
+    /// # Safety
+    /// [`has_next`](Self::has_next) must just have held.
     #[inline]
-    pub fn is_next_plain(&self) -> bool {
+    pub unsafe fn is_next_plain(&self) -> bool {
         // SAFETY: a filled slot stays ours until it has been taken and released.
         let whole = || unsafe { whole_frame(self.cursor) };
         self.left_in_block != 0
-            && self.cursor.is_filled()
             && whole().is_some_and(|bytes| virtio::datagram_size(bytes).is_none())
     }
 
@@ -306,9 +308,9 @@ impl Receiver {
     /// Gives the last frame's slot back to the kernel.
     #[inline]
     pub fn release(&mut self) {
-        if let Some(slot) = self.held.take() {
-            slot.status()
-                .store(libc::TP_STATUS_KERNEL, Ordering::Release);
+        if let Some(slot) = self.held {
+            self.held = None;
+            (slot.status()).store(libc::TP_STATUS_KERNEL, Ordering::Release);
         }
     }
 

@@ -5,6 +5,7 @@
 use std::mem;
 use std::sync::Arc;
 
+use branches::unlikely;
 use rustix::io::{Errno, Result};
 use rustix::net::SendFlags;
 use syscalls::Sysno;
@@ -101,8 +102,7 @@ impl Transmitter {
     /// The same for an empty batch, which starts at the start of the buffer.
     #[inline]
     pub fn reserve_first(&mut self) -> &mut [u8] {
-        // SAFETY: as in `reserve`.
-        unsafe { self.buffer.bytes_mut(virtio::HEADER, frame::LARGEST) }
+        &mut first_message(&mut self.buffer)[virtio::HEADER..]
     }
 
     #[inline]
@@ -125,37 +125,16 @@ impl Transmitter {
         self.used += frame::whole_lines(message.len());
     }
 
-    /// Sends a lone segment without entering it in the batch.
+    /// Sends a lone segment without entering it in the batch. `None` if it must be entered.
     #[inline]
-    pub fn commit_and_flush(&mut self, layout: Outgoing, socket: &Socket, counters: &mut Counters) {
-        if self.has_unsent() || self.new_mac.is_some() || layout.segment_size.is_some() {
-            return self.commit_and_send_all(layout, None, socket, counters);
+    pub fn send_alone(&mut self, layout: Outgoing, socket: &Socket) -> Option<Result<usize>> {
+        if unlikely(self.has_unsent() || self.new_mac.is_some() || layout.segment_size.is_some()) {
+            return None;
         }
-        // SAFETY: as in `reserve`. An empty batch starts at the start of the buffer.
-        let message = unsafe { self.buffer.bytes_mut(0, virtio::HEADER + layout.len) };
-        let (header, frame) = message.split_at_mut(virtio::HEADER);
+        let message = first_message(&mut self.buffer).get_mut(..virtio::HEADER + layout.len)?;
+        let (header, frame) = message.split_at_mut_checked(virtio::HEADER)?;
         header.copy_from_slice(&virtio::header(frame, layout, frame::TCP_CHECKSUM_OFFSET));
-        counters.doorbells += 1;
-        if let Err(error) = send_to(socket, message, self.address.as_deref()) {
-            self.commit_and_send_all(layout, Some(error), socket, counters);
-        }
-    }
-
-    /// `refusal` is the kernel's answer, if the frame has been offered to it already.
-    #[inline(never)]
-    fn commit_and_send_all(
-        &mut self,
-        layout: Outgoing,
-        refusal: Option<Errno>,
-        socket: &Socket,
-        counters: &mut Counters,
-    ) {
-        if !matches!(refusal, None | Some(Errno::AGAIN | Errno::NETDOWN)) {
-            counters.send_drops += 1;
-            return;
-        }
-        self.commit(layout, frame::TCP_CHECKSUM_OFFSET);
-        self.send_all::<false>(socket, counters);
+        Some(send_to(socket, message, self.address.as_deref()))
     }
 
     /// Has the kernel fetch a long payload from its parts, unless the frame must wait.
@@ -262,6 +241,13 @@ impl Transmitter {
         // SAFETY: each message's parts lie in `buffer`, or `commit_gathered` has borrowed them.
         unsafe { syscall::call(Sysno::sendmmsg, arguments) }
     }
+}
+
+/// The room for a batch's first message.
+#[inline(always)]
+fn first_message(buffer: &mut Mapping) -> &mut [u8; ROOM] {
+    // SAFETY: a transmitter's buffer is longer, and the kernel reads it only during a send.
+    unsafe { &mut *buffer.at(0, 0).cast() }
 }
 
 /// Saves the kernel from fetching a header and a vector.

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::io::IoSliceMut;
 use std::ops::Range;
 
+use branches::{likely, unlikely};
+
 use super::pool::{PAGE, Page, Pool, Priority};
 use crate::lazy::Lazy;
 
@@ -30,7 +32,7 @@ impl Pages {
         bytes: &[u8],
     ) -> usize {
         let at = usize::from(self.head) + offset;
-        if at + bytes.len() <= PAGE && !bytes.is_empty() {
+        if likely(at + bytes.len() <= PAGE && !bytes.is_empty()) {
             if self.first.is_none() {
                 // The old value is empty, so `forget` leaks nothing, and it saves the code for a
                 // drop.
@@ -188,7 +190,7 @@ impl Pages {
     pub fn clear(&mut self, pool: &mut Pool) {
         self.head = 0;
         pool.give(self.first.take());
-        if self.rest.get().is_some_and(|rest| !rest.is_empty()) {
+        if unlikely(self.rest.get().is_some_and(|rest| !rest.is_empty())) {
             self.clear_rest(pool);
         }
     }

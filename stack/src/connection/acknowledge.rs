@@ -1,5 +1,7 @@
 //! Taking in the ACK and window fields.
 
+use branches::{likely, unlikely};
+
 use super::Connection;
 use crate::congestion::Progress;
 use crate::recovery::MAX_RTO;
@@ -46,13 +48,13 @@ impl Connection {
     /// SND.UNA advances, and there is no sign of loss.
     #[inline(always)]
     pub(super) fn on_fast_path_ack(&mut self, shared: &mut Shared, now: Instant, ack: Seq) {
-        let (delivered, sent_at) = if ack == self.tx.next {
+        let (delivered, sent_at) = if likely(ack == self.tx.next) {
             self.board.acknowledge_all()
         } else {
             self.board.acknowledge_orderly(ack)
         };
         self.release_acknowledged(shared, ack);
-        if self.window.used_at.is_none() && self.rtt.is_fresh(now) {
+        if likely(self.window.used_at.is_none() && self.rtt.is_fresh(now)) {
             self.on_progress(now, None);
         } else {
             self.measure_and_grow(shared, now, delivered, sent_at);
@@ -77,10 +79,10 @@ impl Connection {
 
     #[inline(always)]
     pub(super) fn after_ack(&mut self, shared: &mut Shared) {
-        if self.tx.wants_room {
+        if unlikely(self.tx.wants_room) {
             self.wake_writer(shared);
         }
-        if self.tx.unsent > 0 || self.tx.fin == Fin::Queued {
+        if unlikely(self.tx.unsent > 0 || self.tx.fin == Fin::Queued) {
             self.tx.more = false;
             self.want_transmit(shared);
         }
@@ -89,7 +91,7 @@ impl Connection {
     #[inline(always)]
     pub(super) fn set_send_window(&mut self, window: u32) {
         self.tx.window = window;
-        if window > self.tx.max_window {
+        if unlikely(window > self.tx.max_window) {
             self.tx.max_window = window;
             self.size_segments();
         }
@@ -98,14 +100,14 @@ impl Connection {
     #[inline(always)]
     pub(super) fn release_acknowledged(&mut self, shared: &mut Shared, ack: Seq) {
         let tx = &mut self.tx;
-        let len = (ack - tx.unacknowledged).min(tx.buffered);
-        tx.unacknowledged = ack;
-        tx.buffered -= len;
-        self.totals.bytes_acknowledged += u64::from(len);
-        if tx.buffered == 0 {
-            tx.pages.clear(&mut shared.pool);
+        let len = ack - std::mem::replace(&mut tx.unacknowledged, ack);
+        if likely(len >= tx.buffered) {
+            self.totals.bytes_acknowledged += u64::from(std::mem::take(&mut tx.buffered));
             tx.runt_end = None;
+            tx.pages.clear(&mut shared.pool);
         } else {
+            tx.buffered -= len;
+            self.totals.bytes_acknowledged += u64::from(len);
             tx.pages.advance(&mut shared.pool, len as usize);
             tx.runt_end = tx.runt_end.filter(|&end| end > ack);
         }

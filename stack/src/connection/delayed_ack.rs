@@ -3,6 +3,8 @@
 //! Where Linux would acknowledge a small segment at once, the ACK is *held*: it leaves with the
 //! program's answer, when the program is about to wait, or after a millisecond.
 
+use branches::unlikely;
+
 use super::{Connection, Due};
 use crate::Instant;
 use crate::shared::Shared;
@@ -37,16 +39,16 @@ impl Connection {
     /// `len` bytes have arrived in order.
     #[inline(always)]
     pub(super) fn acknowledge_data(&mut self, shared: &mut Shared, now: Instant, len: u32) {
-        if now > self.rx.last_data.plus_micros(self.rtt.rto()) {
+        if unlikely(now > self.rx.last_data.plus_micros(self.rtt.rto())) {
             self.ack.quick = QUICK_ACKS;
         }
         self.rx.last_data = now;
         // The second test keeps a small window from stalling the peer.
         let pending = self.rx.next - self.rx.acknowledged;
-        if pending > self.rx.mss || 2 * pending > self.rx.offered {
+        if unlikely(pending > self.rx.mss || 2 * pending > self.rx.offered) {
             self.ack.quick = self.ack.quick.saturating_sub(1);
             self.owe(shared, Due::ACK);
-        } else if !self.ack.ping_pong && self.ack.quick > 0 {
+        } else if unlikely(!self.ack.ping_pong) && self.ack.quick > 0 {
             self.ack.quick -= 1;
             // `rx.mss` would call any first message above 536 bytes a full segment.
             if len < self.tx.mss {
@@ -64,7 +66,7 @@ impl Connection {
     #[inline(always)]
     pub(super) fn acknowledge_reading(&mut self, shared: &mut Shared, now: Instant) {
         let pending = self.rx.next - self.rx.acknowledged;
-        if !self.ack.ping_pong && pending > 0 && pending < self.rx.mss {
+        if unlikely(!self.ack.ping_pong) && pending > 0 && pending < self.rx.mss {
             self.hold_ack(shared, now);
         }
     }
@@ -88,7 +90,7 @@ impl Connection {
 
     #[inline(always)]
     pub(super) fn notice_answer(&mut self, now: Instant) {
-        if !self.ack.ping_pong {
+        if unlikely(!self.ack.ping_pong) {
             let prompt = now < self.rx.last_data.plus_micros(DELAY);
             self.ack.ping_pong = prompt && self.totals.bytes_received > 0;
         }

@@ -3,6 +3,7 @@
 mod acknowledge;
 mod closing;
 mod delayed_ack;
+mod direct;
 mod emit;
 mod forward_rto;
 mod handshake;

@@ -1,11 +1,13 @@
 //! Choosing the next segment to send.
 
+use branches::unlikely;
+
 use super::forward_rto::ForwardRto;
 use super::{Connection, Due};
 use crate::congestion::INITIAL_WINDOW;
 use crate::sequence::{Seq, Span};
 use crate::shared::Shared;
-use crate::wire::{Flags, HEADROOM, Sum, Template};
+use crate::wire::{Flags, HEADROOM};
 use crate::{Fin, Instant, Phase, Transmit};
 
 /// The longest frame whose lengths fit the IP header and that Linux's drivers take whole.
@@ -35,7 +37,13 @@ impl Connection {
 
     /// The same, were `unsent` bytes to end a send buffer of `buffered`.
     #[inline(always)]
-    fn is_way_clear(&self, now: Instant, unsent: u32, buffered: u32, space: usize) -> bool {
+    pub(super) fn is_way_clear(
+        &self,
+        now: Instant,
+        unsent: u32,
+        buffered: u32,
+        space: usize,
+    ) -> bool {
         let tx = &self.tx;
         (1..tx.mss).contains(&unsent)
             && (self.due - Due::ACK).is_empty()
@@ -59,35 +67,6 @@ impl Connection {
     ) -> Option<Transmit> {
         let piece = self.commit(shared, now, self.tx.unsent, 1, false);
         self.write_data(shared, now, frame, piece)
-    }
-
-    /// Queues `bytes` and makes a frame of them in one step, if they would leave at once and alone.
-    #[inline(always)]
-    pub fn send_small_message(
-        &mut self,
-        shared: &mut Shared,
-        now: Instant,
-        bytes: &[u8],
-        frame: &mut [u8],
-    ) -> Option<Transmit> {
-        let len = u32::from(u16::try_from(bytes.len()).ok()?);
-        if self.tx.unsent != 0
-            || !self.is_way_clear(now, len, self.tx.buffered + len, frame.len())
-            || !self.store_whole(shared, bytes)
-        {
-            return None;
-        }
-        self.count_written(bytes.len(), false);
-        let piece = self.commit(shared, now, len, 1, false);
-        let layout = self.write_headers(shared, now, frame, piece)?;
-        let payload = &mut frame[layout.header_len..layout.len];
-        if shared.offloads.checksum {
-            payload.copy_from_slice(bytes);
-        } else {
-            let sum = Sum::default().copy(0, payload, bytes);
-            Template::finish(frame, &layout, sum);
-        }
-        Some(layout)
     }
 
     #[inline(always)]
@@ -212,7 +191,7 @@ impl Connection {
         Some(piece)
     }
 
-    /// Accounts for the next `len` bytes as sent.
+    /// Takes the next `len` bytes for a frame.
     #[inline(always)]
     fn commit(
         &mut self,
@@ -222,22 +201,50 @@ impl Connection {
         segments: u32,
         fin: bool,
     ) -> Piece {
+        let piece = self.next_piece(len, fin);
+        self.count_sent(shared, now, len, segments, fin);
+        piece
+    }
+
+    #[inline(always)]
+    pub(super) fn next_piece(&mut self, len: u32, fin: bool) -> Piece {
+        let mut flags = Flags::PSH;
+        flags.set(Flags::FIN, fin);
+        if unlikely(self.loss.announce_reduction) && len > 0 {
+            self.loss.announce_reduction = false;
+            flags |= Flags::CWR;
+        }
+        Piece {
+            start: self.tx.next,
+            len,
+            flags,
+            new: true,
+        }
+    }
+
+    /// Accounts for the next `len` bytes as sent.
+    #[inline(always)]
+    pub(super) fn count_sent(
+        &mut self,
+        shared: &mut Shared,
+        now: Instant,
+        len: u32,
+        segments: u32,
+        fin: bool,
+    ) {
         let (tx, idle) = (&mut self.tx, self.board.is_empty());
-        let (start, mut flags) = (tx.next, Flags::PSH);
+        let start = tx.next;
         tx.unsent -= len;
         tx.next += len + u32::from(fin);
         tx.last_sent = now;
-        tx.pushed &= tx.unsent > 0;
+        if tx.unsent == 0 {
+            tx.pushed = false;
+        }
         if fin {
             tx.fin = Fin::Sent;
-            flags |= Flags::FIN;
         }
         if len < segments * tx.mss {
             tx.runt_end = Some(tx.next);
-        }
-        if self.loss.announce_reduction && len > 0 {
-            self.loss.announce_reduction = false;
-            flags |= Flags::CWR;
         }
         self.board
             .push(now, Span::new(start, tx.next), segments, tx.mss, fin);
@@ -247,14 +254,8 @@ impl Connection {
         }
         self.arm_tail_probe(shared, now);
         self.notice_answer(now);
-        if self.tx.wants_room {
+        if unlikely(self.tx.wants_room) {
             self.wake_writer(shared);
-        }
-        Piece {
-            start,
-            len,
-            flags,
-            new: true,
         }
     }
 

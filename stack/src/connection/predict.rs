@@ -4,6 +4,8 @@
 
 use std::io::IoSliceMut;
 
+use branches::{likely, unlikely};
+
 use super::Connection;
 use crate::shared::Shared;
 use crate::wire::{Plain, Timestamp};
@@ -56,36 +58,51 @@ impl Connection {
         segment: Plain,
         buffer: &mut [u8],
     ) -> Option<usize> {
-        let (stamp, payload) = self.predict(segment, 0)?;
-        let buffer = buffer
-            .get_mut(..payload.len())
-            .filter(|it| !it.is_empty())?;
-        buffer.copy_from_slice(payload);
+        let (stamp, payload) = self.body(segment)?;
         let len = payload.len() as u32;
+        if unlikely(!(1..=buffer.len()).contains(&payload.len()))
+            || unlikely(!self.is_expected(segment, stamp, len))
+        {
+            return None;
+        }
         self.accept_header(shared, now, segment, stamp);
         self.accept_payload(shared, now, stamp, len);
         self.acknowledge_reading(shared, now);
         self.after_reading(shared, now, len);
+        buffer[..payload.len()].copy_from_slice(payload);
         Some(payload.len())
     }
 
     /// The timestamp and payload, if the segment is as expected.
     #[inline(always)]
     fn predict<'a>(&self, segment: Plain<'a>, missing: usize) -> Option<(Timestamp, &'a [u8])> {
-        let (stamp, payload) = segment.body(Timestamp {
+        let (stamp, payload) = self.body(segment)?;
+        let len = (payload.len() + missing) as u32;
+        self.is_expected(segment, stamp, len)
+            .then_some((stamp, payload))
+    }
+
+    #[inline(always)]
+    fn body<'a>(&self, segment: Plain<'a>) -> Option<(Timestamp, &'a [u8])> {
+        segment.body(Timestamp {
             value: self.recent_timestamp,
             echo: 0,
-        })?;
-        let (len, ack) = ((payload.len() + missing) as u32, segment.ack());
-        let may_be_duplicate = len == 0 && ack == self.tx.unacknowledged && !self.board.is_empty();
-        let predicted = self.state == State::Established
-            && !self.loss.slow_path
-            && segment.seq() == self.rx.next
-            && ack.within(self.tx.unacknowledged, self.tx.next)
-            && stamp.value.wrapping_sub(self.recent_timestamp) as i32 >= 0
-            && self.rx.next + len <= self.rx.edge
-            && self.rx.reassembly.is_empty();
-        (predicted && !may_be_duplicate).then_some((stamp, payload))
+        })
+    }
+
+    #[inline(always)]
+    fn is_expected(&self, segment: Plain, stamp: Timestamp, len: u32) -> bool {
+        let ack = segment.ack();
+        let may_be_duplicate =
+            || len == 0 && ack == self.tx.unacknowledged && !self.board.is_empty();
+        likely(self.state == State::Established)
+            && likely(!self.loss.slow_path)
+            && likely(segment.seq() == self.rx.next)
+            && likely(ack.within(self.tx.unacknowledged, self.tx.next))
+            && likely(stamp.value.wrapping_sub(self.recent_timestamp) as i32 >= 0)
+            && likely(self.rx.next + len <= self.rx.edge)
+            && likely(self.rx.reassembly.is_empty())
+            && !may_be_duplicate()
     }
 
     #[inline(always)]
@@ -127,7 +144,7 @@ impl Connection {
 
     #[inline(always)]
     fn accept_payload(&mut self, shared: &mut Shared, now: Instant, stamp: Timestamp, len: u32) {
-        if len >= self.rx.mss {
+        if unlikely(len >= self.rx.mss) {
             self.on_large_segment(shared, now, len, stamp.echo);
         }
         self.count_received(len);

@@ -3,6 +3,8 @@
 //! Putting a deadline off or cancelling it is a plain store: the wheel's timer then fires early,
 //! finds nothing due, and is set for the earliest deadline that is left.
 
+use branches::unlikely;
+
 use super::Connection;
 use crate::lazy::Lazy;
 use crate::shared::Shared;
@@ -54,7 +56,7 @@ impl Connection {
     /// Makes sure that `on_timer` runs by `deadline`.
     #[inline(always)]
     pub(super) fn schedule(&mut self, shared: &mut Shared, deadline: Instant) {
-        if deadline < self.deadlines.scheduled {
+        if unlikely(deadline < self.deadlines.scheduled) {
             self.deadlines.scheduled = deadline;
             shared.timers.set(self.index, deadline);
         }

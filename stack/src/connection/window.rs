@@ -1,5 +1,7 @@
 //! The receive window: what to offer (RFC 9293, 3.8.6.2.2), and growing it with the path.
 
+use branches::{likely, unlikely};
+
 use super::{Connection, Due, Settings};
 use crate::shared::Shared;
 
@@ -67,13 +69,13 @@ impl Connection {
     pub(super) fn free_window(&self) -> u32 {
         let (rx, scale) = (&self.rx, self.extensions.scale.receive);
         let free = rx.limit.saturating_sub(rx.unread);
-        if free < rx.mss {
+        if unlikely(free < rx.mss) {
             return self.small_window(free);
         }
         (free >> scale).min(rx.largest_field.into()) << scale
     }
 
-    #[cold]
+    #[inline(always)]
     fn small_window(&self, free: u32) -> u32 {
         let scale = self.extensions.scale.receive;
         if free < self.rx.limit / 2 {
@@ -93,11 +95,11 @@ impl Connection {
     #[inline(always)]
     pub(super) fn advertise(&mut self, shared: &Shared) -> u16 {
         let scale = self.extensions.scale.receive;
-        let (mut window, promised) = (self.free_window(), self.rx.edge.beyond(self.rx.next));
-        if window >= promised {
+        let mut window = self.free_window();
+        if likely(self.rx.next + window >= self.rx.edge) {
             self.rx.edge = self.rx.next + window;
         } else {
-            window = self.round_window(shared, promised);
+            window = self.round_window(shared, self.rx.edge - self.rx.next);
         }
         (self.rx.acknowledged, self.rx.offered) = (self.rx.next, window);
         (window >> scale) as u16
@@ -106,7 +108,7 @@ impl Connection {
     /// A scaled window cannot always express the right edge that was offered before, so it is
     /// rounded up. Small segments could then move the edge on without end, so past a bound it is
     /// rounded down, and data up to the old edge is still accepted (RFC 7323, 2.4).
-    #[inline(never)]
+    #[inline(always)]
     fn round_window(&mut self, shared: &Shared, promised: u32) -> u32 {
         let (rx, scale) = (&mut self.rx, self.extensions.scale.receive);
         let up = promised.next_multiple_of(1 << scale).min(0xffff << scale);
@@ -163,7 +165,7 @@ impl Connection {
     #[inline(always)]
     pub(super) fn tune_receive_buffer(&mut self, shared: &Shared, now: Instant, read: u32) {
         self.rx.tuning.read = self.rx.tuning.read.saturating_add(read);
-        if now >= self.rx.tuning.period_ends {
+        if unlikely(now >= self.rx.tuning.period_ends) {
             self.end_tuning_period(shared, now);
         }
     }

@@ -1,5 +1,7 @@
 //! Round-trip time and the retransmission timeout (RFC 6298), in microseconds.
 
+use branches::likely;
+
 use crate::Instant;
 
 const INITIAL_RTO: u32 = 1_000_000;
@@ -85,7 +87,7 @@ impl Rtt {
 
     #[inline]
     pub fn backed_off(&self, times: u8) -> u32 {
-        if times == 0 {
+        if likely(times == 0) {
             return self.rto;
         }
         (u64::from(self.rto) << times.min(16)).min(MAX_RTO.into()) as u32

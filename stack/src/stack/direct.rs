@@ -4,6 +4,8 @@
 
 use std::io::IoSliceMut;
 
+use branches::likely;
+
 use super::Stack;
 use crate::wire::Plain;
 use crate::{ConnectionId, Instant, Transmit};
@@ -13,7 +15,7 @@ impl Stack {
     /// connection's next unread bytes and they fit. No event says that it became readable.
     ///
     /// Sets `checksum_verified` if it has checked, so that nobody need do so again.
-    #[inline(never)]
+    #[inline(always)]
     pub fn read_frame(
         &mut self,
         now: Instant,
@@ -22,16 +24,14 @@ impl Stack {
         buffer: &mut [u8],
     ) -> Option<usize> {
         let (connection, shared) = self.held_mut(id).ok()?;
-        if connection.has_unread() {
-            return None;
+        if likely(*checksum_verified) {
+            return connection.read_frame(shared, now, frame, buffer);
         }
-        let (key, segment) = Plain::parse(frame, checksum_verified)?;
-        if key != connection.key {
-            return None;
-        }
-        let len = connection.read_predicted(shared, now, segment, buffer)?;
-        shared.counters.frames_in += 1;
-        Some(len)
+        // A copy, so that the caller's can stay in a register.
+        let mut is_verified = false;
+        let len = connection.verify_and_read_frame(shared, now, (frame, &mut is_verified), buffer);
+        *checksum_verified = is_verified;
+        len
     }
 
     /// [`handle_frame`](Self::handle_frame) for a frame with a verified checksum, of which the
@@ -62,7 +62,7 @@ impl Stack {
 
     /// [`send`](Self::send) and then [`poll_transmit`](Self::poll_transmit), if that would make one
     /// frame of just these bytes.
-    #[inline(never)]
+    #[inline(always)]
     pub fn send_frame(
         &mut self,
         now: Instant,
@@ -71,9 +71,13 @@ impl Stack {
         frame: &mut [u8],
     ) -> Option<Transmit> {
         let (connection, shared) = self.held_mut(id).ok()?;
-        let layout = connection.send_small_message(shared, now, bytes, frame)?;
-        shared.counters.frames_out += 1;
-        Some(layout)
+        let (tcp_offset, header_len) = connection.send_frame(shared, now, bytes, frame)?;
+        Some(Transmit {
+            len: usize::from(header_len.get()) + bytes.len(),
+            tcp_offset: tcp_offset.into(),
+            header_len: header_len.get().into(),
+            segment_size: None,
+        })
     }
 
     /// [`send`](Self::send) of up to 128 KiB, which `source` writes straight into the send buffer and

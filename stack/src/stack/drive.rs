@@ -1,5 +1,7 @@
 //! What the caller's loop polls: frames, events, timers and paths.
 
+use branches::unlikely;
+
 use super::Stack;
 use crate::queue::Queue;
 use crate::wire::{Flags, HEADROOM};
@@ -133,10 +135,18 @@ impl Stack {
         Some(earliest.min(self.time_wait.earliest())).filter(|&at| at != Instant::NEVER)
     }
 
+    /// Whether [`next_deadline`](Self::next_deadline) has come.
+    #[inline(always)]
+    pub fn has_timers_due(&self, now: Instant) -> bool {
+        unlikely(self.shared.timers.earliest() <= now)
+            || unlikely(self.shared.held_until <= now)
+            || unlikely(self.time_wait.earliest() <= now)
+    }
+
     /// Runs the timers that are due.
     #[inline]
     pub fn handle_timers(&mut self, now: Instant) {
-        if self.next_deadline().is_some_and(|deadline| deadline <= now) {
+        if self.has_timers_due(now) {
             self.run_timers(now);
         }
     }

@@ -2,6 +2,8 @@
 //!
 //! It takes a subset of what [`Segment`](super::Segment) does, which judges all other frames.
 
+use branches::unlikely;
+
 use super::options::TIMESTAMP_PREFIX;
 use super::segment::is_intact;
 use super::{ETHERNET, Flags, IPV4, IPV6, Sum, TCP, Timestamp, field};
@@ -16,6 +18,12 @@ pub struct Plain<'a> {
 }
 
 impl<'a> Plain<'a> {
+    /// Whether a frame looks like IPv4 without options, and TCP with as many as a timestamp takes.
+    #[inline(always)]
+    pub fn is_usual(frame: &[u8]) -> bool {
+        (frame.first_chunk::<66>()).is_some_and(|start| is_plain_v4(start) && start[46] == 0x80)
+    }
+
     /// Sets `verified` if it had to check the TCP checksum, so that nobody does so again.
     #[inline(always)]
     pub fn parse(frame: &'a [u8], verified: &mut bool) -> Option<(Key, Self)> {
@@ -27,11 +35,14 @@ impl<'a> Plain<'a> {
     pub fn parse_head(frame: &'a [u8], missing: usize, verified: &mut bool) -> Option<(Key, Self)> {
         let start = frame.first_chunk::<54>()?;
         let (remote, local, tcp);
-        if field::<12, 3, 54>(start) == [IPV4[0], IPV4[1], 0x45] {
+        if is_plain_v4(start) {
             let ip = field::<ETHERNET, 20, 54>(start);
             // Neither a fragment nor marked as congested; the TTL may be anything.
-            let kind = u32::from_be_bytes(field::<6, 4, 20>(&ip)) & 0x3fff_00ff;
-            if kind != TCP.into() || ip[1] & 3 == 3 || !Sum::of_words(&ip).is_valid() {
+            let kind = u32::from_le_bytes(field::<20, 4, 54>(start)) & 0xff00_ff3f;
+            if unlikely(kind != u32::from(TCP) << 24)
+                || unlikely(start[15] & 3 == 3)
+                || unlikely(!Sum::of_words(&ip).is_valid())
+            {
                 return None;
             }
             let len = usize::from(u16::from_be_bytes(field::<2, 2, 20>(&ip)));
@@ -93,6 +104,12 @@ impl<'a> Plain<'a> {
             _ => None,
         }
     }
+}
+
+#[inline(always)]
+fn is_plain_v4<const N: usize>(start: &[u8; N]) -> bool {
+    u32::from_le_bytes(field::<12, 4, N>(start)) & 0xff_ffff
+        == u32::from_le_bytes([IPV4[0], IPV4[1], 0x45, 0])
 }
 
 #[cfg(test)]

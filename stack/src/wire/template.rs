@@ -85,6 +85,11 @@ impl Template {
     }
 
     #[inline(always)]
+    pub fn is_v6(&self) -> bool {
+        self.v6
+    }
+
+    #[inline(always)]
     fn tcp_offset(&self) -> usize {
         ETHERNET + if self.v6 { 40 } else { 20 }
     }

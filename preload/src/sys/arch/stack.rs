@@ -1,25 +1,21 @@
 //! Calls a function on another stack.
 
 use std::arch::naked_asm;
-use std::ffi::c_int;
 use std::mem::{ManuallyDrop, MaybeUninit};
 
 /// A function that [`call_on_stack`] can call.
-pub type Callee<T> = unsafe extern "C-unwind" fn(c_int, *mut u8, usize, c_int) -> T;
+pub type Callee<A, T> = unsafe extern "C-unwind" fn(&mut A) -> T;
 
-/// Calls `function` on the first four arguments, with the stack pointer at `top`. The call frame
+/// Calls `function` on `argument`, with the stack pointer at `top`. The call frame
 /// information lets debuggers and unwinders cross from one stack to the other.
 ///
 /// # Safety
 /// `top` must be the 16-byte aligned end of enough memory that nothing else uses. `T` must be
 /// returned in a register.
 #[unsafe(naked)]
-pub unsafe extern "C-unwind" fn call_on_stack<T>(
-    fd: c_int,
-    pointer: *mut u8,
-    len: usize,
-    flags: c_int,
-    function: Callee<T>,
+pub unsafe extern "C-unwind" fn call_on_stack<A, T>(
+    argument: &mut A,
+    function: Callee<A, T>,
     top: usize,
 ) -> T {
     naked_asm!(
@@ -29,8 +25,8 @@ pub unsafe extern "C-unwind" fn call_on_stack<T>(
         ".cfi_offset rbp, -16",
         "mov rbp, rsp",
         ".cfi_def_cfa_register rbp",
-        "mov rsp, r9",
-        "call r8",
+        "mov rsp, rdx",
+        "call rsi",
         "leave",
         ".cfi_def_cfa rsp, 8",
         "ret",
@@ -45,20 +41,15 @@ pub unsafe extern "C-unwind" fn call_on_stack<T>(
 #[inline(always)]
 pub unsafe fn on_stack<T, F: FnOnce() -> T>(top: usize, body: F) -> T {
     unsafe extern "C-unwind" fn run<T, F: FnOnce() -> T>(
-        _: c_int,
-        frame: *mut u8,
-        _: usize,
-        _: c_int,
+        (body, result): &mut (ManuallyDrop<F>, MaybeUninit<T>),
     ) {
-        // SAFETY: it points to the tuple below, whose closure is taken only here.
-        let (body, result) = unsafe { &mut *frame.cast::<(ManuallyDrop<F>, MaybeUninit<T>)>() };
-        // SAFETY: as above.
+        // SAFETY: the closure is taken only here.
         result.write(unsafe { ManuallyDrop::take(body) }());
     }
     let mut frame = (ManuallyDrop::new(body), MaybeUninit::<T>::uninit());
     // SAFETY: the caller vouches for the stack, and `run` writes the result before it returns.
     unsafe {
-        call_on_stack(0, (&raw mut frame).cast(), 0, 0, run::<T, F>, top);
+        call_on_stack(&mut frame, run::<T, F>, top);
         frame.1.assume_init()
     }
 }

@@ -79,6 +79,11 @@ impl TcpLane {
     }
 
     #[inline(always)]
+    pub fn with_bias<R>(&self, action: impl FnOnce(&mut Locked) -> R) -> Option<R> {
+        self.attached.with_bias(action)
+    }
+
+    #[inline(always)]
     pub fn lock_only(&self) -> Locked {
         self.attached.lock_only()
     }

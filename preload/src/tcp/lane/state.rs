@@ -410,6 +410,11 @@ impl Protocol for State {
         self.stack.next_deadline().unwrap_or(Port::NEVER)
     }
 
+    #[inline(always)]
+    fn has_timers_due(&self, now: Instant) -> bool {
+        self.stack.has_timers_due(now)
+    }
+
     fn run_timers(&mut self, now: Instant) {
         self.stack.handle_timers(now);
     }

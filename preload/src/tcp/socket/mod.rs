@@ -23,7 +23,7 @@ use on_kernel::OnKernel;
 pub use on_kernel::accepted_by_kernel;
 use rustix::net::SocketFlags;
 pub use sharing::{borrow, read_flags};
-pub use transfer::{try_receive, try_send};
+pub use transfer::{try_receive, try_receive_one, try_send, try_send_one};
 use warmwire_stack::ConnectionId;
 
 use super::Tcp;

@@ -5,6 +5,7 @@ use std::io::{IoSlice, IoSliceMut, Read};
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+use branches::{likely, mark_unlikely, unlikely};
 use libc::{
     MSG_DONTWAIT, MSG_EOR, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB,
     MSG_ZEROCOPY,
@@ -18,7 +19,7 @@ use crate::lane::{Port, Reader};
 use crate::readiness::SourceSet;
 use crate::sys::outcome::{Attempt, Outcome, Stop};
 use crate::sys::{Instant, kernel};
-use crate::tcp::lane::{Locked, State};
+use crate::tcp::lane::{Connection, Locked, State};
 use crate::transport::{Blocked, Receiving, Sending};
 
 /// What the fast path of a send leaves to the general one.
@@ -71,11 +72,20 @@ fn before_write(state: &mut State, port: &mut Port, more: bool) {
 /// The fast path: everything fits in the send buffer.
 #[inline(always)]
 pub fn try_send(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int) -> Attempt {
+    if let [buffer] = buffers {
+        return try_send_one(locked, key, buffer, flags);
+    }
+    locked.poll_unless_fresh();
+    let (state, port) = locked.parts();
+    try_queue(state, port, key, buffers, flags)
+}
+
+#[inline(always)]
+pub fn try_send_one(locked: &mut Locked, key: u32, buffer: &[u8], flags: c_int) -> Attempt {
     locked.poll_unless_fresh();
     let is_shared = locked.is_shared();
     let (state, port) = locked.parts();
-    if let [buffer] = buffers
-        && flags & (UNUSUAL | MSG_MORE) == 0
+    if likely(flags & (UNUSUAL | MSG_MORE) == 0)
         && let Some(frame) = state.frame_message(port, key, buffer)
     {
         match is_shared {
@@ -84,7 +94,8 @@ pub fn try_send(locked: &mut Locked, key: u32, buffers: &[IoSlice], flags: c_int
         }
         return Attempt::moved(buffer.len());
     }
-    try_queue(state, port, key, buffers, flags)
+    mark_unlikely();
+    try_queue(state, port, key, &[IoSlice::new(buffer)], flags)
 }
 
 #[inline(never)]
@@ -145,26 +156,41 @@ pub fn try_receive(
     buffers: &mut [IoSliceMut],
     flags: c_int,
 ) -> Attempt {
-    let connection = &locked.connections[key];
-    let (id, options) = (connection.id, connection.attributes.options.as_ref());
-    if flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) != 0
-        || options.is_some_and(|options| options.stack.receive_low_water > 1)
-    {
+    if let [buffer] = buffers {
+        return try_receive_one(locked, key, buffer, flags);
+    }
+    if !is_plain_receive(&locked.connections[key], flags) {
         return Attempt::DECLINED;
     }
-    let [buffer] = buffers else {
-        locked.poll();
-        return try_dequeue(locked.parts(), key, buffers, flags);
-    };
+    locked.poll();
+    try_dequeue(locked.parts(), key, buffers, flags)
+}
+
+#[inline(always)]
+pub fn try_receive_one(locked: &mut Locked, key: u32, buffer: &mut [u8], flags: c_int) -> Attempt {
+    let connection = &locked.connections[key];
+    if unlikely(!is_plain_receive(connection, flags)) {
+        return Attempt::DECLINED;
+    }
+    let (id, is_watched) = (connection.id, !connection.attributes.watches.is_empty());
     let Some((count, has_more)) = locked.poll_and_read(reader(id, buffer)) else {
         return try_dequeue(locked.parts(), key, &mut [IoSliceMut::new(buffer)], flags);
     };
-    let (state, port) = locked.parts();
-    state.note_read_directly(port, key);
-    match has_more {
+    if is_watched {
+        let (state, port) = locked.parts();
+        state.note_read_directly(port, key);
+    }
+    match unlikely(has_more) {
         true => Attempt::moved(count + read_more(locked.parts(), id, &mut buffer[count..])),
         false => Attempt::moved(count),
     }
+}
+
+#[inline(always)]
+fn is_plain_receive(connection: &Connection, flags: c_int) -> bool {
+    let options = connection.attributes.options.as_ref();
+    flags & !(MSG_DONTWAIT | MSG_NOSIGNAL) == 0
+        && options.is_none_or(|options| options.stack.receive_low_water <= 1)
 }
 
 #[inline(always)]
