@@ -46,6 +46,18 @@ impl State {
         address: Option<SocketAddr>,
         apply: &dyn Fn(RawFd) -> Result<()>,
     ) -> Result<()> {
+        let inode = (self.options.may_share_port().then(|| self.read_inode())).flatten();
+        inode.inspect(|&inode| self.udp.rivals.let_pass(inode));
+        let outcome = self.bind_and_steer(address, apply);
+        inode.inspect(|&inode| self.udp.rivals.end_passage(inode));
+        outcome
+    }
+
+    fn bind_and_steer(
+        &mut self,
+        address: Option<SocketAddr>,
+        apply: &dyn Fn(RawFd) -> Result<()>,
+    ) -> Result<()> {
         let any_port = address.filter(|it| it.port() == 0 && scope_of(it) == 0);
         let for_pool = any_port.filter(|it| !it.ip().to_canonical().is_loopback());
         if !for_pool.is_some_and(|address| self.bind_to_pool(address)) {

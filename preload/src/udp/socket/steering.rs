@@ -97,11 +97,18 @@ impl State {
         std::mem::replace(&mut self.rivals, new) != self.rivals
     }
 
-    /// Says whether the lanes sort this socket's datagrams, so that its siblings may be steered.
-    pub(super) fn set_cooperating(&mut self, is_cooperating: bool) {
-        if is_cooperating && self.inode.is_none() {
+    pub(super) fn read_inode(&mut self) -> Option<u64> {
+        if self.inode.is_none() {
             let identity = self.file.with_fd(|fd| Ok(kernel::identity(fd)));
             self.inode = identity.ok().flatten().map(|(_, inode)| inode);
+        }
+        self.inode
+    }
+
+    /// Says whether the lanes sort this socket's datagrams, so that its siblings may be steered.
+    pub(super) fn set_cooperating(&mut self, is_cooperating: bool) {
+        if is_cooperating {
+            self.read_inode();
         }
         let port = self.place.local.map_or(0, |local| local.port());
         let seat = is_cooperating.then_some((port, self.key));
@@ -264,6 +271,9 @@ impl State {
 
     /// For a socket that is closing.
     pub(super) fn drop_rules(&mut self) {
+        if let Some(inode) = self.inode.filter(|_| self.standing == Standing::Alone) {
+            self.udp.rivals.let_pass(inode);
+        }
         self.set_cooperating(false);
         if self.is_due && !self.rules.is_empty() {
             self.note_lifetime();

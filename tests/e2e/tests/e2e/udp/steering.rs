@@ -1,11 +1,12 @@
 //! Datagrams that keep coming while a port moves between the kernel and a ring.
 
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
 use warmwire_e2e::{PORT, Stage, datagrams, skip};
-use warmwire_harness::{Backend, on_each_backend};
+use warmwire_harness::{Backend, Process, on_each_backend};
 
 use super::{Puppet, far_socket, stage, wildcard};
 
@@ -13,6 +14,7 @@ on_each_backend!(
     that carries_udp:
     siblings_get_each_datagram_once_between_them,
     an_unread_timestamp_repeats_nothing,
+    a_sibling_that_closes_is_no_rival,
 );
 
 const BUFFER: usize = 32 << 20;
@@ -85,4 +87,20 @@ fn siblings_get_each_datagram_once_between_them(backend: Backend) {
 fn an_unread_timestamp_repeats_nothing(backend: Backend) {
     let orders = format!("feed stamp-sends\nfeed send 127.0.0.1:{} 0 1", PORT + 1);
     assert_each_arrives_once(&stage(Backend::Kernel, backend), &["feed"], &orders);
+}
+
+/// The service thread looks for rivals ten times a second, and so meets it while it is being closed.
+fn a_sibling_that_closes_is_no_rival(backend: Backend) {
+    let stage = stage(Backend::Kernel, backend);
+    let (mut puppet, address) = (Puppet::start(&stage), wildcard(&stage));
+    puppet.order(&format!("first share {address}\nsecond share {address}"));
+    let mut strace = Command::new("strace");
+    strace.args(["--inject=close:delay_enter=400ms:when=1", "-p"]);
+    let mut strace = Process::spawn(strace.arg(puppet.process.id().to_string()));
+    strace.wait_until("it is attached", |it| it.stderr().contains("attached"));
+    let is_offloaded = puppet.order("second close\nfirst offloaded");
+    assert_eq!(is_offloaded, stage.server.offloads().to_string());
+    strace.wait_until("it has delayed the call", |it| {
+        it.stderr().contains("(DELAYED)")
+    });
 }
