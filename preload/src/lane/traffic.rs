@@ -6,7 +6,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use branches::{likely, mark_unlikely};
+use branches::{likely, unlikely};
 use warmwire_ring::{Head, Received, Ring};
 
 use super::batch::Batch;
@@ -133,7 +133,6 @@ impl State {
         {
             return Some(count);
         }
-        mark_unlikely();
         head.start.checksum_verified = checksum_verified;
         self.sort_and_announce(own, head);
         None
@@ -161,13 +160,13 @@ impl State {
     /// True if there were frames.
     #[inline(always)]
     fn poll_ring<P: Protocol>(&mut self, own: &mut P) -> bool {
-        let Some(head) = self.next_head() else {
-            self.end_poll(own, false);
-            return false;
-        };
-        mark_unlikely();
-        self.take_rest(own, head);
-        true
+        let head = self.next_head();
+        let has_frames = unlikely(head.is_some());
+        match head {
+            Some(head) => self.take_rest(own, head),
+            None => self.end_poll(own, false),
+        }
+        has_frames
     }
 
     #[inline(always)]

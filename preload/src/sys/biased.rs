@@ -62,15 +62,11 @@ impl<T> Biased<T> {
     /// Panics if the caller holds this lock already.
     #[inline(always)]
     pub fn lock(&self, me: &'static Holder) -> BiasedGuard<'_, T> {
-        let mutex = match self.lock_by_bias(me) {
-            true => None,
-            false => Some(self.lock_slowly(me)),
-        };
-        BiasedGuard {
+        self.lock_if_biased(me).unwrap_or_else(|| BiasedGuard {
             lock: self,
             me,
-            mutex,
-        }
+            mutex: Some(self.lock_slowly(me)),
+        })
     }
 
     /// Locks it only if the bias is the caller's.

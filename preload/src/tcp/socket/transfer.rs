@@ -5,7 +5,7 @@ use std::io::{IoSlice, IoSliceMut, Read};
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use branches::{likely, mark_unlikely, unlikely};
+use branches::{likely, unlikely};
 use libc::{
     MSG_DONTWAIT, MSG_EOR, MSG_ERRQUEUE, MSG_FASTOPEN, MSG_MORE, MSG_NOSIGNAL, MSG_OOB,
     MSG_ZEROCOPY,
@@ -94,7 +94,6 @@ pub fn try_send_one(locked: &mut Locked, key: u32, buffer: &[u8], flags: c_int) 
         }
         return Attempt::moved(buffer.len());
     }
-    mark_unlikely();
     try_queue(state, port, key, &[IoSlice::new(buffer)], flags)
 }
 
