@@ -19,7 +19,6 @@ use crate::readiness::{
 };
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::signals::WaitMask;
-use crate::sys::sync::Arc;
 use crate::sys::{self, Instant, kernel};
 
 pub fn create(close_on_exec: bool) -> Outcome<usize> {
@@ -37,19 +36,47 @@ pub fn create(close_on_exec: bool) -> Outcome<usize> {
     Ok(fd as usize)
 }
 
+#[inline]
 pub fn control(set_fd: RawFd, operation: c_int, fd: RawFd, events: u32, data: u64) -> Outcome<()> {
+    try_control(set_fd, operation, fd, events, data)
+        .unwrap_or_else(|| control_slowly(set_fd, operation, fd, events, data))
+}
+
+/// The fast path, for a connection on a lane. It never waits, so it need not hold the set.
+#[inline(always)]
+fn try_control(
+    set_fd: RawFd,
+    operation: c_int,
+    fd: RawFd,
+    events: u32,
+    data: u64,
+) -> Option<Outcome<()>> {
+    let (transport, to) = shortcut(fd)?;
+    own_process()?.table.inspect(set_fd, |open| match open {
+        Open::Epoll(epoll) if epoll.is_claimed() && epoll.set.file.entry().is_claimed() => {
+            let watch = Watch::new(&epoll.set, fd, events, data);
+            transport.try_change_watch(fd, to, &Change { operation, watch })
+        }
+        _ => None,
+    })?
+}
+
+#[inline(never)]
+fn control_slowly(
+    set_fd: RawFd,
+    operation: c_int,
+    fd: RawFd,
+    events: u32,
+    data: u64,
+) -> Outcome<()> {
     let Ok((process, Open::Epoll(epoll))) = hold(set_fd) else {
         return control_unknown_set(set_fd, operation, fd);
     };
     epoll.claim();
     let change = || Change {
         operation,
-        watch: Watch::new(Arc::clone(&epoll.set), fd, events, data),
+        watch: Watch::new(&epoll.set, fd, events, data),
     };
-    if let Some(outcome) = shortcut(fd).and_then(|(it, to)| it.try_change_watch(fd, to, &change()))
-    {
-        return outcome;
-    }
     let ours = match ENTRIES.is_claimed(fd) {
         false => Err(Stop::Kernel),
         true => with_socket(fd, |held| {

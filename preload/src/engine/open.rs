@@ -152,7 +152,8 @@ impl Epoll {
         }
     }
 
-    pub(super) fn is_claimed(&self) -> bool {
+    #[inline]
+    pub fn is_claimed(&self) -> bool {
         self.is_claimed.load(Acquire)
     }
 

@@ -3,7 +3,7 @@
 //! Several writes to a connection then share a segment, and all segments share a doorbell. But
 //! only the program's next call can send them in time; failing that, the service thread does,
 //! milliseconds later. So a loop must first show that it keeps coming back, and loses that credit if it
-//! does not.
+//! does not. Time that it spends waiting for a core does not count, since all its clients then wait anyway.
 
 use std::time::Duration;
 
@@ -18,8 +18,10 @@ const CREDIT: Duration = Duration::from_micros(2);
 const MOST_CREDIT: i32 = 256;
 const FIRST_CREDIT: i32 = -16;
 const LEAST_CREDIT: i32 = -1024;
-/// A thread that needs more batches than this for one turn is polling its sockets itself.
-const MOST_RENEWALS: u8 = 64;
+/// A batch that is this late may have met the end of a time slice, which is worth two system calls to know.
+const MAYBE_PREEMPTED: Duration = Duration::from_micros(500);
+/// A thread that needs this many more batches than its turn has events is polling its sockets itself.
+const SPARE_RENEWALS: usize = 64;
 
 pub struct Batch {
     /// Names the thread whose turn it is. Zero between turns.
@@ -29,7 +31,7 @@ pub struct Batch {
     has_output: bool,
     /// Nothing is held while this is negative.
     credit: i32,
-    renewals: u8,
+    renewals_left: usize,
 }
 
 impl Batch {
@@ -39,7 +41,7 @@ impl Batch {
             deadline: Instant::default(),
             has_output: false,
             credit: FIRST_CREDIT,
-            renewals: 0,
+            renewals_left: 0,
         }
     }
 
@@ -49,15 +51,16 @@ impl Batch {
         self.owner != 0
     }
 
-    pub(super) fn open(&mut self, owner: usize, now: Instant) {
-        (self.owner, self.deadline, self.renewals) = (owner, now + PERIOD, 0);
+    pub(super) fn open(&mut self, owner: usize, now: Instant, events: usize) {
+        (self.owner, self.deadline) = (owner, now + PERIOD);
+        self.renewals_left = events + SPARE_RENEWALS;
     }
 
     /// Opens another batch in the same turn, unless that has gone on for too long.
     pub(super) fn renew(&mut self, owner: usize, now: Instant) {
-        if self.renewals < MOST_RENEWALS {
+        if self.renewals_left > 0 {
             (self.owner, self.deadline) = (owner, now + PERIOD);
-            self.renewals += 1;
+            self.renewals_left -= 1;
         }
     }
 
@@ -75,9 +78,13 @@ impl Batch {
         self.credit >= 0
     }
 
-    /// The caller sends all output. True if it came in time.
-    pub(super) fn close(&mut self, now: Instant) -> bool {
-        let overrun = now.saturating_duration_since(self.deadline);
+    /// The caller sends all output. True if it came in time. `run_delay` gives the time that the
+    /// owner has lately waited for a core.
+    pub(super) fn close(&mut self, now: Instant, run_delay: impl FnOnce() -> Duration) -> bool {
+        let mut overrun = now.saturating_duration_since(self.deadline);
+        if overrun >= MAYBE_PREEMPTED {
+            overrun = overrun.saturating_sub(run_delay());
+        }
         let is_prompt = overrun < PERIOD;
         self.owner = 0;
         if std::mem::take(&mut self.has_output) {
@@ -95,11 +102,15 @@ mod tests {
 
     /// For turns that write once and come back after these many microseconds: how many were held.
     fn held(batch: &mut Batch, absences: &[u64]) -> usize {
+        held_when_delayed(batch, absences, Duration::ZERO)
+    }
+
+    fn held_when_delayed(batch: &mut Batch, absences: &[u64], run_delay: Duration) -> usize {
         let start = Instant::from_nanos(1);
         let turn = |&&absence: &&u64| {
-            batch.open(1, start);
+            batch.open(1, start, 2);
             let holds = batch.add();
-            batch.close(start + Duration::from_micros(absence));
+            batch.close(start + Duration::from_micros(absence), || run_delay);
             holds
         };
         absences.iter().filter(turn).count()
@@ -124,6 +135,15 @@ mod tests {
     }
 
     #[test]
+    fn losing_the_core_does_not_end_it_but_work_of_the_loops_own_does() {
+        let held = |absence| {
+            let turns = [&[absence][..], &[60; 49]].concat().repeat(10);
+            held_when_delayed(&mut trusted(), &turns, Duration::from_millis(3))
+        };
+        assert_eq!((held(3050), held(5050)), (500, 1));
+    }
+
+    #[test]
     fn one_long_absence_ends_it_until_the_loop_has_made_up_for_it() {
         let mut batch = trusted();
         assert_eq!(held(&mut batch, &[2050, 10, 10]), 1);
@@ -133,13 +153,13 @@ mod tests {
     #[test]
     fn a_turn_that_never_asks_for_events_again_ends() {
         let (mut batch, now) = (trusted(), Instant::from_nanos(1));
-        batch.open(1, now);
+        batch.open(1, now, 2);
         let goes_on = |_: &u32| {
-            batch.close(now);
+            batch.close(now, Duration::default);
             batch.renew(1, now);
             batch.is_open()
         };
-        assert_eq!((0..1000).take_while(goes_on).count(), 64);
+        assert_eq!((0..1000).take_while(goes_on).count(), 2 + 64);
     }
 
     #[test]

@@ -1,11 +1,12 @@
 //! Sends what the protocols have to send: at once, or with the rest of a [batch](super::batch).
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use branches::unlikely;
 
 use super::{Port, Protocol, State};
-use crate::sys::{self, thread};
+use crate::sys::{self, run_delay, thread};
 
 impl State {
     /// Sends and announces whatever the lock's holder has caused.
@@ -47,10 +48,10 @@ impl State {
 
     /// Lets the calling thread's output wait until it is back for more events, or has been at these
     /// for a while.
-    pub fn begin_turn(&mut self) {
+    pub fn begin_turn(&mut self, events: usize) {
         // A stamp or a capture is to show when the program wrote.
         if !self.port.is_observed {
-            self.port.batch.open(thread::address(), self.port.now);
+            (self.port.batch).open(thread::address(), self.port.now, events);
         }
     }
 
@@ -63,10 +64,26 @@ impl State {
         }
     }
 
+    /// The same, but another thread's turn goes on: that thread may only have lost its core.
+    pub fn interrupt_turn<P: Protocol>(&mut self, own: &mut P) {
+        if self.port.batch.is_owned_by(thread::address()) {
+            self.end_turn(own);
+        } else if self.port.batch.is_open() {
+            self.port.now = sys::now();
+            self.flush_now(own);
+            self.port.ring.flush();
+        }
+    }
+
     /// True if that was in time.
     #[inline(never)]
     fn close_batch<P: Protocol>(&mut self, own: &mut P) -> bool {
-        let is_prompt = self.port.batch.close(self.port.now);
+        let Port { batch, now, .. } = &mut self.port;
+        let is_own = batch.is_owned_by(thread::address());
+        let is_prompt = batch.close(*now, || match is_own {
+            true => run_delay::since_last_asked(*now),
+            false => Duration::ZERO,
+        });
         self.flush_now(own);
         self.port.ring.flush();
         is_prompt

@@ -166,7 +166,7 @@ impl<'a, P: Protocol> Guard<'a, P> {
             protocol,
         };
         let (own, state) = guard.split();
-        state.end_turn(own);
+        state.interrupt_turn(own);
         state.poll(own);
         guard
     }

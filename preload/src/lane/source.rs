@@ -60,7 +60,7 @@ impl Source for Lane {
         (state.port.waiting.ready).collect(set, &mut state.protocols, collected);
         // Once offloading has ended, there may be no service thread to send what a turn holds.
         if collected.filled > 1 && settings().profile != Profile::Latency && self.host.is_open() {
-            state.begin_turn();
+            state.begin_turn(collected.filled);
         }
     }
 

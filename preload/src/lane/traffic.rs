@@ -276,6 +276,10 @@ impl State {
 
     pub fn before_wait(&mut self) {
         self.end_turn(&mut ());
+        self.release_held();
+    }
+
+    fn release_held(&mut self) {
         let now = self.port.now;
         (self.protocols.iter()).for_each(|protocol| protocol.before_wait(now));
     }
@@ -284,7 +288,8 @@ impl State {
     pub fn arm(&mut self, fds: &mut KernelFds) {
         self.port.ring.arm();
         self.poll(&mut ());
-        self.before_wait();
+        self.interrupt_turn(&mut ());
+        self.release_held();
         let descriptors = self.port.ring.descriptors().frames;
         fds.extend(descriptors.into_iter().map(kernel::readable));
     }

@@ -21,8 +21,8 @@ const EXCLUSIVE_BITS: c_int = libc::EPOLLIN
     | EPOLLEXCLUSIVE;
 
 #[derive(Clone)]
-pub struct Watch {
-    pub set: Arc<EpollSet>,
+pub struct Watch<Set = Arc<EpollSet>> {
+    pub set: Set,
     /// The number that it was added under, which is part of its name in the set.
     pub fd: RawFd,
     pub events: u32,
@@ -35,14 +35,14 @@ pub struct Watch {
     pub(super) ticket: u32,
 }
 
-/// One call of `epoll_ctl`.
-pub struct Change {
+/// One call of `epoll_ctl`. It borrows the set, since counting references takes locked instructions.
+pub struct Change<'a> {
     pub operation: c_int,
-    pub watch: Watch,
+    pub watch: Watch<&'a Arc<EpollSet>>,
 }
 
-impl Watch {
-    pub fn new(set: Arc<EpollSet>, fd: RawFd, events: u32, data: u64) -> Self {
+impl<Set: AsRef<EpollSet>> Watch<Set> {
+    pub fn new(set: Set, fd: RawFd, events: u32, data: u64) -> Self {
         Self {
             set,
             fd,
@@ -55,15 +55,15 @@ impl Watch {
     }
 
     pub fn is_in(&self, set: &EpollSet) -> bool {
-        std::ptr::eq(&*self.set, set)
+        std::ptr::eq(self.set.as_ref(), set)
     }
 
     pub fn is_one_shot(&self) -> bool {
         self.events & EPOLLONESHOT as u32 != 0
     }
 
-    fn has_name_of(&self, other: &Watch) -> bool {
-        self.is_in(&other.set) && self.fd == other.fd
+    fn has_name_of(&self, other: &Watch<impl AsRef<EpollSet>>) -> bool {
+        self.is_in(other.set.as_ref()) && self.fd == other.fd
     }
 
     fn is_exclusive(&self) -> bool {
@@ -71,7 +71,13 @@ impl Watch {
     }
 }
 
-impl Change {
+impl Change<'_> {
+    /// Its watch, to keep.
+    pub fn to_watch(&self) -> Watch {
+        let watch = &self.watch;
+        Watch::new(Arc::clone(watch.set), watch.fd, watch.events, watch.data)
+    }
+
     /// Makes it in the kernel's set.
     pub fn apply_to_kernel(&self, file: &File) -> Result<()> {
         let Watch {
@@ -112,7 +118,7 @@ impl Watches {
         if change.operation != EPOLL_CTL_DEL {
             self.0.push(Watch {
                 revision: old.map_or(0, |old| old.revision.wrapping_add(1)),
-                ..change.watch.clone()
+                ..change.to_watch()
             });
         }
         Ok(())
@@ -121,7 +127,7 @@ impl Watches {
     /// Makes a change on a source, as the kernel would. `events` are those that hold now.
     pub fn change_on_source(
         &mut self,
-        Change { operation, watch }: &Change,
+        change @ Change { operation, watch }: &Change,
         (target, events): (Target, u32),
         waiting: &mut Waiting,
     ) -> Result<()> {
@@ -133,8 +139,8 @@ impl Watches {
         }
         let at = match (*operation, self.position(watch)) {
             (EPOLL_CTL_ADD, None) => {
-                waiting.ready.count_in(&watch.set);
-                self.0.push(watch.clone());
+                waiting.ready.count_in(watch.set);
+                self.0.push(change.to_watch());
                 self.0.len() - 1
             }
             (EPOLL_CTL_MOD, Some(at)) if !self.0[at].is_exclusive() => {
@@ -255,8 +261,10 @@ impl Watches {
         self.0.iter_mut().find(|watch| watch.ticket == ticket)
     }
 
-    fn position(&mut self, like: &Watch) -> Option<usize> {
-        self.0.retain(|watch| !watch.set.is_closed());
+    fn position(&mut self, like: &Watch<&Arc<EpollSet>>) -> Option<usize> {
+        if self.0.iter().any(|watch| watch.set.is_closed()) {
+            self.0.retain(|watch| !watch.set.is_closed());
+        }
         self.0.iter().position(|watch| watch.has_name_of(like))
     }
 }

@@ -122,6 +122,17 @@ pub fn has_deadlines() -> bool {
     policy.is_ok_and(|policy| policy as c_int & !libc::SCHED_RESET_ON_FORK == libc::SCHED_DEADLINE)
 }
 
+/// How often the calling thread has blocked.
+pub fn voluntary_switches() -> Option<u64> {
+    // SAFETY: all zeroes is a valid `rusage`, and the kernel writes no more than one.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        let arguments = [libc::RUSAGE_THREAD as usize, &raw mut usage as usize];
+        syscall(libc::SYS_getrusage, arguments).ok()?;
+        Some(usage.ru_nvcsw as u64)
+    }
+}
+
 /// Signals a thread of this process. False if there is no such thread.
 pub fn signal_thread(thread: c_int, signal: c_int) -> bool {
     // SAFETY: no pointers.

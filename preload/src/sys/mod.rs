@@ -17,6 +17,7 @@ pub mod message;
 pub mod objects;
 pub mod outcome;
 pub mod pause;
+pub mod run_delay;
 pub mod settings;
 pub mod shared_futex;
 pub mod shared_words;

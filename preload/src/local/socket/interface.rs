@@ -312,7 +312,7 @@ impl Socket for LocalSocket {
             let followed = it.get();
             // The change is about to arm its only watch, so whether that had fired no longer matters.
             let is_rearmed = |watch: &Watch| {
-                watch.is_one_shot() && watch.is_in(&change.watch.set) && watch.fd == change.watch.fd
+                watch.is_one_shot() && watch.is_in(change.watch.set) && watch.fd == change.watch.fd
             };
             if !(followed.is_due()
                 && change.operation == EPOLL_CTL_MOD

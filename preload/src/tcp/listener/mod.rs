@@ -149,7 +149,7 @@ impl Listening<'_> {
     }
 
     pub fn change_watch(mut self, change: &Change) -> rustix::io::Result<()> {
-        let (group, watch) = (self.group(), &change.watch);
+        let (group, watch) = (self.group(), &change.to_watch());
         let mut one_shots = watch.set.lock_one_shots();
         if watch.is_one_shot() {
             one_shots.expect();
