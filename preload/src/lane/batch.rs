@@ -18,8 +18,6 @@ const CREDIT: Duration = Duration::from_micros(2);
 const MOST_CREDIT: i32 = 256;
 const FIRST_CREDIT: i32 = -16;
 const LEAST_CREDIT: i32 = -1024;
-/// A batch that is this late may have met the end of a time slice, which is worth two system calls to know.
-const MAYBE_PREEMPTED: Duration = Duration::from_micros(500);
 /// A thread that needs this many more batches than its turn has events is polling its sockets itself.
 const SPARE_RENEWALS: usize = 64;
 
@@ -82,7 +80,7 @@ impl Batch {
     /// owner has lately waited for a core.
     pub(super) fn close(&mut self, now: Instant, run_delay: impl FnOnce() -> Duration) -> bool {
         let mut overrun = now.saturating_duration_since(self.deadline);
-        if overrun >= MAYBE_PREEMPTED {
+        if overrun >= PERIOD {
             overrun = overrun.saturating_sub(run_delay());
         }
         let is_prompt = overrun < PERIOD;

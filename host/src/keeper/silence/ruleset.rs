@@ -227,6 +227,10 @@ pub fn accept_unused(batch: &mut Batch<'_>, chain: &str, bitmap: &str) {
 fn add_look_ups(batch: &mut Batch<'_>, chain: &str) {
     let family = batch.family;
     accept_unused(batch, chain, USED);
+    // Most segments are for a gate, so that comes first where no rule does anything but drop.
+    if family == Family::Inet {
+        add_gates(batch, chain);
+    }
     for v6 in [false, true] {
         batch.append_rule(chain, "", |rule| match family {
             Family::Inet => {
@@ -240,6 +244,12 @@ fn add_look_ups(batch: &mut Batch<'_>, chain: &str) {
             }
         });
     }
+    if family != Family::Inet {
+        add_gates(batch, chain);
+    }
+}
+
+fn add_gates(batch: &mut Batch<'_>, chain: &str) {
     for len in Gate::LENS {
         batch.append_rule(chain, "", |rule| {
             is_tcp(rule).load(DESTINATION_PORT).mask(!(len - 1));
