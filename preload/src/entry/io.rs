@@ -154,11 +154,7 @@ pub(super) fn leave_to_kernel(on: On) -> Outcome<usize> {
         On::Number(fd) => descriptors::hand_off(fd, Reason::Call),
         On::Held(held) => held.socket.hand_off(Reason::Call),
     };
-    Err(if has_gone {
-        Stop::Kernel
-    } else {
-        Errno::OPNOTSUPP.into()
-    })
+    Err(Stop::after_hand_off(has_gone))
 }
 
 type Vectored = unsafe fn(On, &[iovec], c_int) -> Outcome<usize>;

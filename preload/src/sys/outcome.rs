@@ -61,3 +61,13 @@ impl Attempt {
         }
     }
 }
+
+impl Stop {
+    /// For a call that only the kernel can serve, by whether it now has the socket.
+    pub fn after_hand_off(has_gone: bool) -> Self {
+        match has_gone {
+            true => Self::Kernel,
+            false => Errno::OPNOTSUPP.into(),
+        }
+    }
+}

@@ -101,10 +101,7 @@ pub trait Socket: Send + Sync {
 
     /// What those two do for a transport that lacks them.
     fn leave_for_splice(&self) -> Stop {
-        match self.hand_off(Reason::Call.naming("splice")) {
-            true => Stop::Kernel,
-            false => rustix::io::Errno::OPNOTSUPP.into(),
-        }
+        Stop::after_hand_off(self.hand_off(Reason::Call.naming("splice")))
     }
 
     fn shutdown(&self, how: Shutdown) -> Outcome<()>;

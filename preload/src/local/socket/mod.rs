@@ -7,7 +7,7 @@ mod interface;
 use std::ffi::c_int;
 
 use libc::*;
-use rustix::io::{Errno, Result as IoResult};
+use rustix::io::Result as IoResult;
 use rustix::net::sockopt::Timeout;
 
 use crate::descriptors::{Entry, File, Reason};
@@ -97,10 +97,9 @@ impl LocalSocket {
     /// For a call that only the kernel can serve.
     #[cold]
     fn leave_for_call<T>(&self, reason: Reason) -> Outcome<T> {
-        Err(match self.leave(Departure::for_good(reason)) {
-            true => Stop::Kernel,
-            false => Errno::OPNOTSUPP.into(),
-        })
+        Err(Stop::after_hand_off(
+            self.leave(Departure::for_good(reason)),
+        ))
     }
 
     fn blocked(

@@ -7,6 +7,7 @@ pub mod asymmetry;
 mod chosen_ports;
 mod connections;
 mod firewall;
+mod frames;
 mod group_page;
 mod hand_off;
 mod paths;

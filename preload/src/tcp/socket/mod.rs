@@ -224,10 +224,7 @@ impl TcpSocket {
     /// For a call that only the kernel can serve.
     #[cold]
     fn leave_for_call<T>(&self, reason: Reason) -> Outcome<T> {
-        Err(match self.leave(reason) {
-            true => Stop::Kernel,
-            false => rustix::io::Errno::OPNOTSUPP.into(),
-        })
+        Err(Stop::after_hand_off(self.leave(reason)))
     }
 }
 
