@@ -18,6 +18,8 @@ const CREDIT: Duration = Duration::from_micros(2);
 const MOST_CREDIT: i32 = 256;
 const FIRST_CREDIT: i32 = -16;
 const LEAST_CREDIT: i32 = -1024;
+/// Few waits for a core are this long. An open turn keeps other threads from sending directly.
+const ABANDONED: Duration = Duration::from_millis(100);
 /// A thread that needs this many more batches than its turn has events is polling its sockets itself.
 const SPARE_RENEWALS: usize = 64;
 
@@ -68,6 +70,10 @@ impl Batch {
 
     pub(super) fn is_due(&self, now: Instant) -> bool {
         now >= self.deadline
+    }
+
+    pub(super) fn is_abandoned(&self, now: Instant) -> bool {
+        now >= self.deadline + ABANDONED
     }
 
     /// Notes output before the deadline. True if it is to wait.

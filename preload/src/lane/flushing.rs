@@ -64,12 +64,16 @@ impl State {
         }
     }
 
-    /// The same, but another thread's turn goes on: that thread may only have lost its core.
+    /// The same, but another thread's turn goes on for a while: that thread may only have lost its core.
     pub fn interrupt_turn<P: Protocol>(&mut self, own: &mut P) {
-        if self.port.batch.is_owned_by(thread::address()) {
-            self.end_turn(own);
-        } else if self.port.batch.is_open() {
-            self.port.now = sys::now();
+        if !self.port.batch.is_open() {
+            return;
+        }
+        self.port.now = sys::now();
+        let batch = &self.port.batch;
+        if batch.is_owned_by(thread::address()) || batch.is_abandoned(self.port.now) {
+            self.close_batch(own);
+        } else {
             self.flush_now(own);
             self.port.ring.flush();
         }
@@ -81,9 +85,10 @@ impl State {
         let Port { batch, now, .. } = &mut self.port;
         let is_own = batch.is_owned_by(thread::address());
         let is_prompt = batch.close(*now, || match is_own {
-            true => run_delay::since_last_asked(*now),
+            true => run_delay::take(*now),
             false => Duration::ZERO,
         });
+        run_delay::forget_old(*now);
         self.flush_now(own);
         self.port.ring.flush();
         is_prompt

@@ -166,7 +166,11 @@ impl<'a, P: Protocol> Guard<'a, P> {
             protocol,
         };
         let (own, state) = guard.split();
-        state.interrupt_turn(own);
+        match lane.host.is_open() {
+            true => state.interrupt_turn(own),
+            // There may soon be no service thread to send what the turn goes on to hold.
+            false => state.end_turn(own),
+        }
         state.poll(own);
         guard
     }
