@@ -300,6 +300,7 @@ impl Engine {
         self.lanes()
             .for_each(|lane| _ = lane::request_a_frame(lane));
         objects::prefault_own_pages();
+        objects::read_own_code();
         thread::current().waker.prepare();
         // The service thread and the keeper may share our core, and are about to sleep.
         rustix::thread::sched_yield();
