@@ -149,6 +149,10 @@ impl<O: Operation> Condition for Waiting<'_, O> {
         self.is_on_kernel() || self.blocked.is_some_and(|it| it.overflow.is_some())
     }
 
+    fn expects_kernel(&self) -> bool {
+        self.blocked.is_some_and(|it| it.expects_kernel)
+    }
+
     fn recheck(&self) -> Option<Duration> {
         (self.is_on_kernel() && self.operation.must_poll()).then_some(POLL_PERIOD)
     }

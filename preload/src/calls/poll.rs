@@ -32,6 +32,7 @@ pub fn poll(fds: &mut [pollfd], timeout: Option<Duration>, mask: &mut WaitMask) 
         fds,
         sources: SourceSet::default(),
         has_sets: false,
+        expects_kernel: false,
         kernel: KernelFds::new(),
         origins: SmallVec::new(),
     };
@@ -61,6 +62,7 @@ struct AnyReady<'a> {
     fds: &'a mut [pollfd],
     sources: SourceSet,
     has_sets: bool,
+    expects_kernel: bool,
     /// What to ask the kernel, and for which of `fds` each.
     kernel: KernelFds,
     origins: SmallVec<[usize; 8]>,
@@ -88,6 +90,7 @@ impl AnyReady<'_> {
             return 0;
         };
         self.sources |= polled.sources;
+        self.expects_kernel |= polled.expects_kernel;
         if polled.asks_kernel {
             self.ask_kernel(index, fd, events);
         }
@@ -124,6 +127,7 @@ impl Condition for AnyReady<'_> {
         let take_overs = TAKE_OVERS.count();
         self.kernel.clear();
         self.origins.clear();
+        self.expects_kernel = false;
         let mut polled = SourceSet::default();
         for index in 0..self.fds.len() {
             let pollfd { fd, events, .. } = self.fds[index];
@@ -165,6 +169,10 @@ impl Condition for AnyReady<'_> {
 
     fn has_kernel_part(&self) -> bool {
         !self.kernel.is_empty()
+    }
+
+    fn expects_kernel(&self) -> bool {
+        self.expects_kernel
     }
 
     fn futex(&self) -> Option<SharedFutex> {

@@ -44,6 +44,11 @@ pub trait Condition {
     /// Whether the kernel is worth asking while spinning.
     fn has_kernel_part(&self) -> bool;
 
+    /// Whether it is worth asking on every turn of a spin.
+    fn expects_kernel(&self) -> bool {
+        false
+    }
+
     /// How soon to check again, for a change that nothing announces.
     fn recheck(&self) -> Option<Duration> {
         None
@@ -123,7 +128,7 @@ pub fn until<C: Condition>(
         if !condition.sources().is_empty()
             && spinner.goes_on(now, &mut polling, || condition.use_idle_time(true))
         {
-            if now >= kernel_due {
+            if now >= kernel_due || condition.expects_kernel() {
                 (kernel_due, thorough) = (now + KERNEL_PERIOD, condition.has_kernel_part());
             }
             thread.allow_pause();

@@ -235,6 +235,8 @@ pub struct Blocked {
     pub timeout: Option<Duration>,
     /// For a listener: the kernel's listener and this descriptor may become readable too.
     pub overflow: Option<RawFd>,
+    /// What it waits for is likely to come by the kernel's socket, in spite of the sources.
+    pub expects_kernel: bool,
 }
 
 #[derive(Default)]
@@ -245,6 +247,8 @@ pub struct Polled {
     pub asks_kernel: bool,
     /// So does this descriptor's readability.
     pub overflow: Option<RawFd>,
+    /// As in [`Blocked`].
+    pub expects_kernel: bool,
 }
 
 pub struct Accepted {

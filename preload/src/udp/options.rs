@@ -63,8 +63,10 @@ impl Options {
     }
 
     /// Follows an option that `fd` has just taken with this value. False if a ring cannot.
+    /// A trial needs no socket, and gives -1.
     pub fn follow(&mut self, fd: RawFd, level: c_int, name: c_int, value: &[u8]) -> bool {
-        let number = || kernel::get_int_option(fd, level, name).unwrap_or(0);
+        let read = || (fd >= 0).then(|| kernel::get_int_option(fd, level, name));
+        let number = || read().and_then(Result::ok).unwrap_or(0);
         let given = |at: usize| value.get(at..).and_then(<[u8]>::first_chunk::<4>).copied();
         let is_default = given(0).map(c_int::from_ne_bytes) == Some(-1);
         let hops = || (!is_default).then(|| number() as u8);

@@ -112,7 +112,7 @@ impl LocalSocket {
         (!is_over).then(|| Blocked {
             sources: source.map(|source| source.set).unwrap_or_default(),
             timeout: timeout(),
-            overflow: None,
+            ..Blocked::default()
         })
     }
 

@@ -59,6 +59,7 @@ impl Acceptor {
             sources: self.lanes,
             asks_kernel: true,
             overflow: Some(self.group.share.overflow()),
+            expects_kernel: false,
         }
     }
 
@@ -96,6 +97,7 @@ impl Acceptor {
             sources: self.lanes,
             timeout: self.options.as_ref().and_then(|it| it.receive_timeout),
             overflow: Some(group.share.overflow()),
+            expects_kernel: false,
         }))
     }
 

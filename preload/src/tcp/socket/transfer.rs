@@ -47,7 +47,7 @@ pub(super) fn block(connected: &mut Connected, timeout: Option<Duration>) -> Blo
     Blocked {
         sources: SourceSet::of(connected.locked.lane.index),
         timeout,
-        overflow: None,
+        ..Blocked::default()
     }
 }
 

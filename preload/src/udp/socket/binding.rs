@@ -17,6 +17,8 @@ use crate::lane::Host;
 use crate::sys::{self, Instant, kernel};
 use crate::udp::address::{End, scope_of};
 
+/// An answer that takes longer loses little by waiting for the next look at the kernel's descriptors.
+const QUICK_ANSWER: Duration = Duration::from_millis(2);
 /// A socket that has been silent for this long after `bind` is a server's.
 const LISTENING: Duration = Duration::from_millis(20);
 /// One that has received this many datagrams is busy.
@@ -221,6 +223,12 @@ impl State {
             self.release_groups(|_| true);
             self.review();
         }
+    }
+
+    /// Whether it is new and has sent on a ring, but the answer must come by the kernel.
+    pub(super) fn is_unsteered_query(&self) -> bool {
+        let is_unsteered = self.rules.is_empty() && !self.is_due && !self.lanes.is_empty();
+        is_unsteered && sys::now() < self.bound_at + QUICK_ANSWER
     }
 
     /// For the service thread. True if it has taken some time.

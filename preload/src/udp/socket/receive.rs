@@ -94,6 +94,7 @@ impl State {
                     timeout: self.options.receive_timeout,
                     // That has the kernel's socket watched too.
                     overflow: Some(-1),
+                    expects_kernel: self.is_unsteered_query(),
                 }));
             };
             // Another thread's fast path may have been quicker.
@@ -253,6 +254,7 @@ impl State {
         let mut polled = Polled {
             sources: SourceSet(self.lanes.0),
             asks_kernel: true,
+            expects_kernel: self.is_unsteered_query(),
             ..Polled::default()
         };
         self.waiters.add_current();
