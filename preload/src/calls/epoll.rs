@@ -42,7 +42,7 @@ pub fn control(set_fd: RawFd, operation: c_int, fd: RawFd, events: u32, data: u6
         .unwrap_or_else(|| control_slowly(set_fd, operation, fd, events, data))
 }
 
-/// The fast path, for a connection on a lane. It never waits, so it need not hold the set.
+/// The fast path, for a connection that we carry. It never waits, so it need not hold the set.
 #[inline(always)]
 fn try_control(
     set_fd: RawFd,

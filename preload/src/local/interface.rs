@@ -13,7 +13,7 @@ use rustix::net::SocketFlags;
 
 use crate::descriptors::{ENTRIES, File, Reason, Shortcut, tcp_socket};
 use crate::lane::Lane;
-use crate::readiness::{SourceSet, Watches};
+use crate::readiness::{Change, SourceSet, Watches};
 use crate::sys::outcome::{Attempt, Outcome};
 use crate::sys::sync::Arc;
 use crate::transport::{Arrival, Event, Socket, Transport};
@@ -128,6 +128,14 @@ impl Transport for Local {
             *polled |= source.set;
         }
         (ENTRIES.leads_to(fd, to)).then(|| locked.poll_and_wait(to.key()))
+    }
+
+    fn try_change_watch(&self, fd: RawFd, to: Shortcut, change: &Change) -> Option<Outcome<()>> {
+        let mut locked = self.source()?.lock();
+        let connection = ENTRIES.leads_to(fd, to).then(|| locked.get(to.key()))?;
+        // Anything else may end the connection's stay, which is too long a job for a fast path.
+        let is_calm = connection.is_active && !connection.needs_kernel() && !connection.has_news();
+        is_calm.then(|| Ok(locked.change_watch(to.key(), change)?))
     }
 
     fn attach(&self, _: &'static Lane) -> io::Result<()> {
