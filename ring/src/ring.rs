@@ -82,6 +82,12 @@ pub trait Ring: Send {
         self.flush();
     }
 
+    /// The same for [`commit_datagram`](Ring::commit_datagram).
+    fn commit_datagram_and_flush(&mut self, len: usize, udp_offset: usize) {
+        self.commit_datagram(len, udp_offset);
+        self.flush();
+    }
+
     /// Like [`flush`](Ring::flush), but may leave a lone frame's system call to the caller, so that
     /// other threads can use the ring meanwhile. Their frames may overtake it.
     fn detach(&mut self) -> Option<Parcel> {
@@ -125,6 +131,11 @@ pub trait Ring: Send {
 
     /// What to sleep on. The numbers change when [`vacate`](crate::descriptor::vacate) moves one.
     fn descriptors(&self) -> RingDescriptors;
+
+    /// Visits their `frames`. The usual rings allocate nothing for that.
+    fn each_frames_descriptor(&self, visit: &mut dyn FnMut(RawFd)) {
+        self.descriptors().frames.into_iter().for_each(visit);
+    }
 
     /// Asks for the next frame to make a `frames` descriptor readable.
     fn arm(&mut self);

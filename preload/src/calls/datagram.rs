@@ -15,7 +15,7 @@ use crate::descriptors::{ENTRIES, Shortcut};
 use crate::engine::Process;
 use crate::sys::message::{self, Message};
 use crate::sys::outcome::{Attempt, Outcome, Stop};
-use crate::sys::{kernel, thread};
+use crate::sys::{Instant, kernel, thread};
 use crate::transport::{Blocked, DatagramSocket, Inbound, Outbound};
 
 /// How often, and how many times, a blocking send tries a full ring before the kernel gets the datagram.
@@ -41,7 +41,7 @@ pub fn try_receive_from(
     fd: RawFd,
     buffer: &mut [u8],
     flags: c_int,
-    report: impl FnOnce(SocketAddr),
+    report: impl FnMut(SocketAddr),
 ) -> Attempt {
     let Some((process, shortcut)) = shortcut(fd) else {
         return Attempt::DECLINED;
@@ -107,6 +107,11 @@ impl Operation for Inbound<'_, '_> {
 
     fn on_socket(&mut self, held: Held, thorough: bool) -> Outcome<Option<Blocked>> {
         (held.socket.datagrams().ok_or(Stop::Kernel)?).receive(self, thorough)
+    }
+
+    #[inline]
+    fn spin(&mut self, held: Held) -> Option<(Instant, bool)> {
+        held.socket.datagrams()?.spin(self)
     }
 
     fn on_kernel(&mut self, held: Held) -> Outcome<bool> {

@@ -150,7 +150,7 @@ pub(super) fn vector(iov_base: *mut c_void, iov_len: usize) -> iovec {
 pub(super) unsafe fn scatter(fd: c_int, vectors: &[iovec], flags: c_int) -> Outcome<Message> {
     // SAFETY: see the hooks.
     with_datagrams(fd, |held| unsafe {
-        receive_into(held, vectors, &mut [], flags, false)
+        receive_into(held, vectors, None, flags, false)
     })
 }
 
@@ -166,7 +166,7 @@ pub(super) unsafe fn gather(fd: c_int, vectors: &[iovec], flags: c_int) -> Outco
 unsafe fn receive_into(
     held: HeldDatagrams,
     vectors: &[iovec],
-    control: &mut [u8],
+    control: Option<&mut [u8]>,
     flags: c_int,
     has_begun: bool,
 ) -> Outcome<Message> {
@@ -177,7 +177,8 @@ unsafe fn receive_into(
         buffers: buffers
             .as_deref_mut()
             .unwrap_or(&mut [] as &mut [IoSliceMut]),
-        control,
+        is_bare: control.is_none(),
+        control: control.unwrap_or_default(),
         flags,
         has_begun,
         message: Message::default(),
@@ -213,7 +214,8 @@ unsafe fn receive_one(
     unsafe {
         let (mut header, vectors) = message::parse(pointer)?;
         let control = memory::array_mut(header.msg_control.cast(), header.msg_controllen);
-        let message = receive_into(held, vectors, control.unwrap_or_default(), flags, has_begun)?;
+        let control = Some(control.unwrap_or_default());
+        let message = receive_into(held, vectors, control, flags, has_begun)?;
         if !header.msg_name.is_null() {
             write_source(
                 message.source,

@@ -10,13 +10,6 @@ use crate::readiness::{Collected, EpollSet, KernelFds, Role, Source, WaitCounts,
 use crate::sys::Instant;
 use crate::sys::settings::settings;
 
-impl Lane {
-    /// A packet socket has nothing to clear but its errors.
-    pub(super) fn must_acknowledge(&self, events: i16) -> bool {
-        events != libc::POLLIN || self.capabilities.steals
-    }
-}
-
 impl Source for Lane {
     fn poll(&self) -> Option<Instant> {
         let now = (!self.is_contended()).then(|| self.ring().lock().port().now)?;
@@ -50,6 +43,11 @@ impl Source for Lane {
         if self.must_acknowledge(events) {
             guard.state().acknowledge();
         }
+    }
+
+    /// A packet socket has nothing to clear but its errors.
+    fn must_acknowledge(&self, events: i16) -> bool {
+        events != libc::POLLIN || self.capabilities.steals
     }
 
     fn collect(&self, set: &EpollSet, collected: &mut Collected) {

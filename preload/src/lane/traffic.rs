@@ -290,8 +290,7 @@ impl State {
         self.poll(&mut ());
         self.interrupt_turn(&mut ());
         self.release_held();
-        let descriptors = self.port.ring.descriptors().frames;
-        fds.extend(descriptors.into_iter().map(kernel::readable));
+        (self.port.ring).each_frames_descriptor(&mut |fd| fds.push(kernel::readable(fd)));
     }
 
     /// Clears what woke a sleeper. Arming is one-shot, and another may still be asleep.

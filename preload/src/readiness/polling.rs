@@ -81,11 +81,14 @@ impl Polling {
     }
 
     /// Sleeps once. True if one of the caller's `fds` is ready.
+    ///
+    /// If its only source has woken it, `poll_first` may poll that, and says whether it did.
     pub fn sleep(
         &mut self,
         thread: &Thread,
         mut fds: KernelFds,
         mut timeout: Option<Duration>,
+        mut poll_first: impl FnMut() -> bool,
     ) -> rustix::io::Result<bool> {
         let callers = fds.len();
         let mut armed = SmallVec::<[_; 2]>::new();
@@ -100,10 +103,12 @@ impl Polling {
             armed.push((member.source.heartbeat(), start..fds.len()));
         }
         thread.sleep(&mut fds, timeout)?;
+        let is_alone = self.members.len() == 1;
         for (member, (heartbeat, range)) in self.members.iter_mut().zip(armed) {
             member.review(member.source.heartbeat() != heartbeat);
             match fds[range].iter().fold(0, |events, fd| events | fd.revents) {
                 0 => {}
+                events if is_alone && poll_first() && !member.source.must_acknowledge(events) => {}
                 events => member.source.acknowledge(events),
             }
         }

@@ -28,6 +28,11 @@ pub trait Source: Sync {
     /// Clears the `events` that those descriptors reported, and polls.
     fn acknowledge(&self, events: i16);
 
+    /// Whether there is anything to clear, so that another poll cannot take the place of that.
+    fn must_acknowledge(&self, _events: i16) -> bool {
+        true
+    }
+
     /// Polls, and moves an epoll set's events into `collected`.
     fn collect(&self, set: &EpollSet, collected: &mut Collected);
 

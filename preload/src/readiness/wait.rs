@@ -156,8 +156,16 @@ pub fn until<C: Condition>(
             condition.kernel_fds(&mut fds);
             let recheck = condition.recheck();
             let limit = left.into_iter().chain(recheck).min();
-            thorough = cancel::shielded(|| polling.sleep(thread, fds, limit))? || recheck.is_some();
-            now = sys::now();
+            let mut spun = None;
+            let poll_first = || {
+                spun = condition.spin();
+                spun.is_some()
+            };
+            let is_ready = cancel::shielded(|| polling.sleep(thread, fds, limit, poll_first))?;
+            if let Some((_, Some(found))) = spun {
+                break found;
+            }
+            (thorough, now) = (is_ready || recheck.is_some(), sys::now());
         }
     };
     if !has_slept && now > start {

@@ -12,6 +12,7 @@ use libc::{
 use rustix::io::Result;
 
 use super::{Blocked, control};
+use crate::sys::Instant;
 use crate::sys::message::Message;
 use crate::sys::outcome::Outcome;
 
@@ -42,6 +43,9 @@ pub trait DatagramSocket {
 
     /// It may skip the kernel's queue unless it is `thorough`.
     fn receive(&self, request: &mut Inbound, thorough: bool) -> Outcome<Option<Blocked>>;
+
+    /// As [`Socket::spin`](super::Socket::spin). True if `request` has its datagram.
+    fn spin(&self, request: &mut Inbound) -> Option<(Instant, bool)>;
 }
 
 /// One datagram to send.
@@ -73,6 +77,8 @@ pub struct Inbound<'a, 'b> {
     pub buffers: &'a mut [IoSliceMut<'b>],
     pub control: &'a mut [u8],
     pub flags: c_int,
+    /// The call reports neither control messages nor that it had no room for them.
+    pub is_bare: bool,
     /// The call has received datagrams already, so an error is left for the next.
     pub has_begun: bool,
     pub message: Message,

@@ -237,7 +237,7 @@ impl Udp {
         (fd, shortcut): (RawFd, Shortcut),
         buffers: &mut [IoSliceMut],
         flags: c_int,
-        report: impl FnOnce(SocketAddr),
+        report: impl FnMut(SocketAddr),
     ) -> Attempt {
         self.follow(
             fd,

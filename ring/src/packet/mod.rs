@@ -19,7 +19,7 @@ mod transmit;
 mod virtio;
 
 use std::io::IoSliceMut;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use branches::unlikely;
@@ -172,18 +172,31 @@ impl PacketRing {
 
     #[cold]
     #[inline(never)]
-    fn commit_refused(&mut self, frame: &Outgoing, refusal: Errno) {
+    fn commit_refused(&mut self, frame: &Outgoing, checksum_offset: usize, refusal: Errno) {
         self.counters.doorbells += 1;
         match refusal {
-            Errno::AGAIN | Errno::NETDOWN => self.commit_and_send_all(frame),
+            Errno::AGAIN | Errno::NETDOWN => self.commit_and_send_all(frame, checksum_offset),
             _ => self.counters.send_drops += 1,
         }
     }
 
     #[inline(never)]
-    fn commit_and_send_all(&mut self, frame: &Outgoing) {
-        self.transmitter.commit(*frame, frame::TCP_CHECKSUM_OFFSET);
+    fn commit_and_send_all(&mut self, frame: &Outgoing, checksum_offset: usize) {
+        self.transmitter.commit(*frame, checksum_offset);
         self.flush();
+    }
+
+    #[inline(always)]
+    fn send_at_once(&mut self, frame: Outgoing, checksum_offset: usize) {
+        self.counters.count_sent(frame.len);
+        match self
+            .transmitter
+            .send_alone(frame, checksum_offset, &self.socket)
+        {
+            Some(Ok(_)) => self.counters.doorbells += 1,
+            Some(Err(refusal)) => self.commit_refused(&frame, checksum_offset, refusal),
+            None => self.commit_and_send_all(&frame, checksum_offset),
+        }
     }
 
     #[inline(never)]
@@ -274,12 +287,14 @@ impl Ring for PacketRing {
     }
 
     fn commit_and_flush(&mut self, frame: Outgoing) {
-        self.counters.count_sent(frame.len);
-        match self.transmitter.send_alone(frame, &self.socket) {
-            Some(Ok(_)) => self.counters.doorbells += 1,
-            Some(Err(refusal)) => self.commit_refused(&frame, refusal),
-            None => self.commit_and_send_all(&frame),
-        }
+        self.send_at_once(frame, frame::TCP_CHECKSUM_OFFSET);
+    }
+
+    fn commit_datagram_and_flush(&mut self, len: usize, udp_offset: usize) {
+        self.send_at_once(
+            Outgoing::datagram(len, udp_offset),
+            frame::UDP_CHECKSUM_OFFSET,
+        );
     }
 
     fn detach(&mut self) -> Option<Parcel> {
@@ -318,6 +333,10 @@ impl Ring for PacketRing {
             frames: vec![self.socket.descriptor().as_raw_fd()],
             faults: None,
         }
+    }
+
+    fn each_frames_descriptor(&self, visit: &mut dyn FnMut(RawFd)) {
+        visit(self.socket.descriptor().as_raw_fd());
     }
 
     fn arm(&mut self) {

@@ -125,15 +125,20 @@ impl Transmitter {
         self.used += frame::whole_lines(message.len());
     }
 
-    /// Sends a lone segment without entering it in the batch. `None` if it must be entered.
+    /// Sends a lone frame without entering it in the batch. `None` if it must be entered.
     #[inline]
-    pub fn send_alone(&mut self, layout: Outgoing, socket: &Socket) -> Option<Result<usize>> {
+    pub fn send_alone(
+        &mut self,
+        layout: Outgoing,
+        checksum_offset: usize,
+        socket: &Socket,
+    ) -> Option<Result<usize>> {
         if unlikely(self.has_unsent() || self.new_mac.is_some() || layout.segment_size.is_some()) {
             return None;
         }
         let message = first_message(&mut self.buffer).get_mut(..virtio::HEADER + layout.len)?;
         let (header, frame) = message.split_at_mut_checked(virtio::HEADER)?;
-        header.copy_from_slice(&virtio::header(frame, layout, frame::TCP_CHECKSUM_OFFSET));
+        header.copy_from_slice(&virtio::header(frame, layout, checksum_offset));
         Some(send_to(socket, message, self.address.as_deref()))
     }
 

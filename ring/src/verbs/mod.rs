@@ -25,6 +25,7 @@ mod transmit;
 mod vlan;
 mod wiring;
 
+use std::os::fd::RawFd;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -352,6 +353,12 @@ impl Ring for VerbsRing {
             let hardware = self.queues.time_of(ticks)?;
             Some(Departure { token, hardware })
         })
+    }
+
+    fn each_frames_descriptor(&self, visit: &mut dyn FnMut(RawFd)) {
+        if self.is_usable() {
+            visit(self.queues.domain.wakeups);
+        }
     }
 
     fn descriptors(&self) -> RingDescriptors {

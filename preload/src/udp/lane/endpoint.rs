@@ -171,13 +171,32 @@ impl Endpoint {
     /// The first datagram, if that is the socket's next without a look at its other queues.
     #[inline(always)]
     pub fn sure_front(&self) -> Option<&Datagram> {
-        (self.queue.front()).filter(|it| self.credit > 0 && it.arrived <= self.kernel_clear_until)
+        (self.queue.front()).filter(|it| self.is_trusted(it.arrived))
+    }
+
+    /// Whether a datagram that comes now would be that one, and nothing need be told of it.
+    #[inline(always)]
+    pub fn may_skip_queue(&self, now: Instant) -> bool {
+        self.queue.is_empty()
+            && self.doubtful.is_none()
+            && self.watches.is_empty()
+            && self.is_trusted(now)
+    }
+
+    #[inline(always)]
+    fn is_trusted(&self, arrived: Instant) -> bool {
+        self.credit > 0 && arrived <= self.kernel_clear_until
     }
 
     /// Takes the first datagram from the queue.
     #[inline(always)]
     pub fn consume(&mut self) {
         self.queue.pop();
+        self.count_read();
+    }
+
+    #[inline(always)]
+    pub fn count_read(&mut self) {
         (self.credit, self.received) = (self.credit.saturating_sub(1), self.received + 1);
     }
 
@@ -214,8 +233,10 @@ impl Endpoint {
         (self.last_path, self.paths) = (None, FxHashMap::default());
     }
 
-    /// Commits a datagram to the ring, which the caller must flush. `has_socket` says that the
-    /// caller has seen to what a path [needs](Path::needs_socket). True if the error queue has grown.
+    /// Commits a datagram to the ring. True if the error queue has grown.
+    ///
+    /// A caller that `has_socket` has seen to what a path [needs](Path::needs_socket), and must flush the
+    /// ring. Any other is the fast path, whose datagram leaves at once.
     #[inline(always)]
     pub fn send(
         &mut self,
@@ -258,7 +279,11 @@ impl Endpoint {
                 Departing::new(it.wanted, it.points, it.id, &room[..len]),
             )
         });
-        (port.ring).commit_datagram(len, path.template.len() - UDP_HEADER);
+        let udp_offset = path.template.len() - UDP_HEADER;
+        match has_socket {
+            true => port.ring.commit_datagram(len, udp_offset),
+            false => port.ring.commit_datagram_and_flush(len, udp_offset),
+        }
         (self.sent, self.has_answer) = (self.sent + 1, false);
         let limit = self.terms.receive_buffer;
         Ok(departing.is_some_and(|(key, frame)| self.errors.committed(port, key, frame, limit)))

@@ -1,5 +1,6 @@
 //! UDP on one lane: the sockets' endpoints, and the frames that reach them.
 
+mod direct;
 mod endpoint;
 mod queue;
 mod sorting;
@@ -8,6 +9,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+pub use direct::reader;
 pub use endpoint::{Endpoint, Letter, Path, StampRequest, Terms, Unsent, scatter};
 pub use queue::Datagram;
 use rustc_hash::{FxHashMap, FxHashSet};

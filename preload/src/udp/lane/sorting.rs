@@ -79,6 +79,19 @@ impl Sorting {
         equals().nth(choice).map(|it| it.key)
     }
 
+    /// The socket for any datagram, if there is exactly one.
+    #[inline(always)]
+    pub fn only_taker(&self, to: End, from: End) -> Option<u32> {
+        if !to.ip.is_multicast() {
+            return self.taker(to, from);
+        }
+        let mut takers = (self.members(to.ip).iter()).filter(|it| it.takes(to.port, from));
+        takers
+            .next()
+            .filter(|_| takers.next().is_none())
+            .map(|it| it.key)
+    }
+
     #[inline(always)]
     pub fn members(&self, group: Ip) -> &[Member] {
         self.members.get(&group).map_or(&[], |members| members)

@@ -12,12 +12,12 @@ use smallvec::SmallVec;
 use warmwire_host::stats::{self, ByPath, Carrier};
 
 use super::binding::BUSY;
-use super::{Standing, State, UdpSocket, hand_off};
+use super::{Standing, State, UdpSocket, hand_off, receive};
 use crate::descriptors::{File, Reason};
 use crate::readiness::{Change, EpollSet};
-use crate::sys::kernel;
 use crate::sys::outcome::{Outcome, Stop};
 use crate::sys::sync::Arc;
+use crate::sys::{Instant, kernel};
 use crate::transport::{
     Accepted, Ancillary, Arrival, Blocked, DatagramSocket, Delivery, Inbound, Inheritance,
     OptionName, Outbound, Polled, Receiving, Sending, SetOption, Socket,
@@ -89,6 +89,10 @@ impl DatagramSocket for UdpSocket {
 
     fn receive(&self, request: &mut Inbound, thorough: bool) -> Outcome<Option<Blocked>> {
         Ok(self.lock()?.receive(request, thorough)?)
+    }
+
+    fn spin(&self, request: &mut Inbound) -> Option<(Instant, bool)> {
+        receive::spin(self, request)
     }
 }
 

@@ -48,6 +48,7 @@ const CALLS_TO_MOVE: u32 = 8;
 
 /// Dropping it closes the socket. The service thread refers only to the state.
 pub struct UdpSocket {
+    udp: &'static Udp,
     file: Arc<File>,
     state: Arc<Mutex<State>>,
 }
@@ -167,7 +168,7 @@ impl UdpSocket {
             drops: 0,
         }));
         entry.insert(Arc::clone(&state));
-        Self { file, state }
+        Self { udp, file, state }
     }
 
     /// Its state, unless the kernel has it for good.

@@ -13,7 +13,8 @@ use rustix::io::{Errno, Result};
 use warmwire_host::settings::Profile;
 
 use super::binding::BUSY;
-use super::{State, kernel_queue, stamps};
+use super::{State, UdpSocket, kernel_queue, stamps};
+use crate::descriptors::Entry;
 use crate::lane::Port;
 use crate::readiness::SourceSet;
 use crate::sys::outcome::Attempt;
@@ -21,7 +22,7 @@ use crate::sys::settings::settings;
 use crate::sys::{self, Instant, kernel, message};
 use crate::transport::{Blocked, Control, Inbound, Polled};
 use crate::udp::UdpLane;
-use crate::udp::lane::{Locked, scatter};
+use crate::udp::lane::{Locked, reader, scatter};
 
 const PLAIN_FLAGS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_WAITALL;
 /// The moment by which a lane's datagram may overtake one in the kernel's queue.
@@ -38,12 +39,20 @@ pub fn try_receive(
     key: u32,
     buffers: &mut [IoSliceMut],
     flags: c_int,
-    report: impl FnOnce(SocketAddr),
+    mut report: impl FnMut(SocketAddr),
 ) -> Attempt {
-    locked.poll();
+    if flags & !PLAIN_FLAGS != 0 {
+        return Attempt::DECLINED;
+    }
+    if let [buffer] = buffers {
+        if let Some((len, _)) = locked.poll_and_read(reader(key, buffer, &mut report)) {
+            return Attempt::moved(len);
+        }
+    } else {
+        locked.poll();
+    }
     let interface = locked.lane.interface.index;
-    if flags & !PLAIN_FLAGS == 0
-        && let Some(endpoint) = locked.endpoint(key)
+    if let Some(endpoint) = locked.endpoint(key)
         && let Some(datagram) = endpoint.sure_front()
     {
         let len = scatter(&datagram.payload, buffers);
@@ -52,6 +61,29 @@ pub fn try_receive(
         return Attempt::moved(len);
     }
     Attempt::DECLINED
+}
+
+/// One turn of a waiting reader's spin.
+pub(super) fn spin(socket: &UdpSocket, request: &mut Inbound) -> Option<(Instant, bool)> {
+    let (entry @ Entry::Connected(to), [buffer]) = (socket.file.entry(), &mut *request.buffers)
+    else {
+        return None;
+    };
+    if !request.is_bare || request.flags & !PLAIN_FLAGS != 0 {
+        return None;
+    }
+    let lane = (socket.udp.lane(to.lane())).filter(|lane| !lane.is_contended())?;
+    let message = &mut request.message;
+    let (now, len) = lane.attached().with_lock_only(|locked| {
+        let read = reader(to.key(), buffer, |source| message.source = Some(source));
+        let len = (socket.file.entry() == entry).then(|| locked.spin_and_read(read))?;
+        Some((locked.port().now, len))
+    })?;
+    match len {
+        Some(len) => message.len = len,
+        None => lane.postpone_tick(now),
+    }
+    Some((now, len.is_some()))
 }
 
 /// Which queue has the next datagram.

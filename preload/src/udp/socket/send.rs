@@ -57,7 +57,6 @@ pub fn try_send(
             .is_ok()
     {
         datagrams.counters().sent += 1;
-        datagrams.needs_flush = true;
         return Attempt::moved(letter.len);
     }
     Attempt::DECLINED
