@@ -117,14 +117,14 @@ pub fn prefault_own_pages() {
 }
 
 /// Brings our code into the last-level cache, from which clearing the rings' memory has driven it.
-/// A first connection runs through about a thousand cache lines, spread over all of it.
+/// The hot functions lie first and are read last, so that they stay in the nearer caches too.
 pub fn read_own_code() {
     const CACHE_LINE: usize = 64;
     let is_code = |segment: &&Elf64_Phdr| segment.p_flags == libc::PF_R | libc::PF_X;
     each(|object| {
         let segments = object.segments(libc::PT_LOAD).filter(|_| object.is_ours());
         for segment in segments.filter(is_code) {
-            for line in object.range(segment).step_by(CACHE_LINE) {
+            for line in object.range(segment).step_by(CACHE_LINE).rev() {
                 // SAFETY: the segment is mapped and readable, and nothing writes to it.
                 unsafe { (line as *const u8).read_volatile() };
             }

@@ -1,7 +1,10 @@
-//! Counts what each call of one function costs.
+//! Counts what each call of one function costs, or finds the functions that some calls run.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::process::Command;
+
+use crate::plan::number_after;
 
 /// What TCP does once in 100 µs. Under valgrind, the machine's speed decides how many calls meet it.
 const PERIODIC: [&str; 2] = ["::measure_and_grow", "::end_tuning_period"];
@@ -40,6 +43,61 @@ pub fn options<'a>(valgrind: &'a mut Command, function: &str, profile: &Path) ->
         .arg(format!("--callgrind-out-file={}", profile.display()))
 }
 
+/// Makes a `valgrind` command leave a profile in `directory`, of what runs inside these functions.
+pub fn coverage<'a, 'b>(
+    valgrind: &'a mut Command,
+    functions: impl Iterator<Item = &'b str>,
+    directory: &Path,
+) -> &'a mut Command {
+    valgrind
+        .args(["--quiet", "--tool=callgrind", "--fair-sched=yes"])
+        .args([
+            "--demangle=no",
+            "--compress-strings=no",
+            "--compress-pos=no",
+        ])
+        .args(functions.map(|function| format!("--toggle-collect={function}")))
+        .arg(format!("--callgrind-out-file={}/%p", directory.display()))
+}
+
+/// The library's functions that ran in such a profile, and how often each was called.
+pub fn functions(profile: &str) -> BTreeMap<String, f64> {
+    let (mut ran, mut calls) = (BTreeSet::new(), BTreeMap::<_, f64>::new());
+    let (mut is_ours, mut name, mut callee) = (false, "", "");
+    let mut lines = profile.lines();
+    while let Some(line) = lines.next() {
+        match line.split_once('=') {
+            Some(("ob", path)) => is_ours = path.ends_with("/libwarmwire.so"),
+            Some(("fn", symbol)) => name = symbol,
+            Some(("cfn", symbol)) => callee = symbol,
+            Some(("calls", counts)) => {
+                *calls.entry(pattern(callee)).or_default() += number_after(counts, "");
+                // The next line has the callee's inclusive cost.
+                lines.next();
+            }
+            // An address stands in for a missing name.
+            None if line.starts_with(|c: char| c.is_ascii_digit())
+                && is_ours
+                && !name.starts_with("0x") =>
+            {
+                ran.insert(pattern(name));
+            }
+            _ => {}
+        }
+    }
+    calls.retain(|name, _| ran.contains(name));
+    calls
+}
+
+/// A symbol with `*` for its hash, which differs between builds, and without callgrind's mark of a recursion.
+fn pattern(symbol: &str) -> String {
+    let symbol = symbol.split('\'').next().unwrap_or(symbol);
+    match symbol.rsplit_once("17h") {
+        Some((path, _)) => format!("{path}17h*"),
+        None => symbol.into(),
+    }
+}
+
 /// The calls in a profile. `probe` is the file name of the measuring program.
 pub fn parse(profile: &str, probe: &str) -> Vec<Cost> {
     let parts = profile
@@ -64,7 +122,7 @@ fn parse_part(part: &str, probe: &str) -> Cost {
                 if object != "libsoftverbs.so"
                     && ["malloc", "calloc", "realloc", "posix_memalign"].contains(&callee)
                 {
-                    cost.allocations += crate::plan::number_after(counts, "");
+                    cost.allocations += number_after(counts, "");
                 }
                 // The next line has the callee's inclusive cost.
                 lines.next();
@@ -97,6 +155,16 @@ fn parse_part(part: &str, probe: &str) -> Cost {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_librarys_functions_that_ran_are_counted() {
+        let profile = "ob=/a/probe\nfn=main\n3 7\ncfn=send\ncalls=4 9\n3 160\ncfn=main\ncalls=1 3\n3 7\n\
+                       cfn=bind\ncalls=1 9\n3 0\nob=/a/libwarmwire.so\nfn=bind\ncfn=send\ncalls=1 9\n3 40\n\
+                       fn=send\n9 100\ncfn=_ZN4poll17h0123456789abcdefE.llvm.7'2\ncalls=2 5\n9 60\n\
+                       fn=_ZN4poll17h0123456789abcdefE.llvm.7'2\n5 60\n";
+        let expected = [("_ZN4poll17h*".into(), 2.0), ("send".into(), 5.0)];
+        assert_eq!(functions(profile), expected.into());
+    }
 
     #[test]
     fn own_costs_are_summed_without_the_probe_or_inclusive_lines() {

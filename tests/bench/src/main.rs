@@ -56,7 +56,7 @@ struct Invocation {
     /// Run under `perf record`, and say whose code took each program's time. Name one row
     #[arg(long)]
     profile: bool,
-    /// Make this run's instruction counts the baseline
+    /// Make this run's instruction counts the baseline, or its functions the list of hot ones
     #[arg(long)]
     record: bool,
     #[command(subcommand)]

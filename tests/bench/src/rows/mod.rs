@@ -7,6 +7,7 @@ mod endurance;
 mod firewall;
 mod instructions;
 mod latency;
+mod layout;
 mod neighbours;
 mod overhead;
 mod ports;
@@ -61,6 +62,7 @@ pub static ROWS: &[Row] = &[
     row("resolver", "One query on each new UDP socket", udp::resolver),
     row("instructions", "callgrind's counts, checked against the recorded ones", instructions::count),
     row("system-calls", "Those inside each call of a connection's life, checked against their limits", system_calls::count),
+    row("layout", "How many of the functions that the usual calls run are in preload/hot-functions.txt", layout::hot_functions),
     row("redis", "GET from 50 clients; both ends preloaded, and only the server", servers::redis),
     row("nginx", "A 600-byte page, kept alive and not", servers::nginx),
     row("saturation", "Only the server preloaded, with a quarter of a core and 900 clients: Redis and nginx", saturation::servers),
