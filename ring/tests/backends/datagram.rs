@@ -121,6 +121,12 @@ impl Lane {
         self.ring.flush();
     }
 
+    pub fn send_datagram_at_once(&mut self, datagram: &Datagram) {
+        let frame = datagram.frame(NEAR_MAC, FAR_MAC, !self.ring.capabilities().checksum);
+        self.write(&frame);
+        (self.ring).commit_datagram_and_flush(frame.len(), datagram.udp_offset());
+    }
+
     /// Sends the datagrams from the far end, and checks that just the wanted ones arrive, once each.
     #[track_caller]
     pub fn probe(&mut self, wire: &Wire, datagrams: impl IntoIterator<Item = (Datagram, bool)>) {

@@ -241,9 +241,11 @@ impl Lane {
     }
 
     pub fn fires_within(&self, limit: Duration) -> bool {
-        let numbers = self.ring.descriptors().frames.into_iter();
+        let mut numbers = Vec::new();
+        (self.ring).each_frames_descriptor(&mut |fd| numbers.push(fd));
+        assert_eq!(numbers, self.ring.descriptors().frames);
         // SAFETY: the ring outlives the poll.
-        let borrowed = numbers.map(|fd| unsafe { BorrowedFd::borrow_raw(fd) });
+        let borrowed = (numbers.iter()).map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) });
         let mut set: Vec<_> = borrowed
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();

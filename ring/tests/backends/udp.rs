@@ -10,7 +10,7 @@ use warmwire_ring::{Backend, SteerError};
 
 use crate::datagram::{Datagram, kernel_socket, next_payload};
 use crate::rig::Family::{self, V4, V6};
-use crate::rig::{FAR_MAC, Link, PORT};
+use crate::rig::{FAR_MAC, Lane, Link, PORT};
 use crate::segment::noise;
 use crate::steering::probe;
 use crate::wire::Wire;
@@ -124,9 +124,11 @@ fn datagrams_leave_with_their_checksums_and_damaged_ones_are_not_called_verified
         let own_checksum = probe.inbound()[probe.udp_offset() + 6..][..2].to_vec();
         let longest = 1514 - probe.udp_offset() - 8;
         for payload in [noise(0), noise(1), noise(64), noise(longest), own_checksum] {
-            lane.send_datagram(&outbound(&payload));
-            let seen = wire.receive_as(|frame| Datagram::parse(frame, false));
-            assert_eq!(seen, outbound(&payload));
+            for send in [Lane::send_datagram, Lane::send_datagram_at_once] {
+                send(&mut lane, &outbound(&payload));
+                let seen = wire.receive_as(|frame| Datagram::parse(frame, false));
+                assert_eq!(seen, outbound(&payload));
+            }
         }
         lane.exchange(&wire, b"TCP in between");
 

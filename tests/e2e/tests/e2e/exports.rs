@@ -42,3 +42,16 @@ fn the_library_finds_its_thread_locals_without_the_loader() {
     let imports = run(nm.arg(library("libwarmwire.so"))).success().stdout;
     assert!(imports.contains("dlsym") && !imports.contains("__tls_get_addr"));
 }
+
+/// The hooks are some of the few functions whose names carry no hash.
+#[test]
+fn the_hot_hooks_lie_before_the_others() {
+    let mut nm = Command::new("nm");
+    nm.args(["-D", "--defined-only", "--numeric-sort", "--just-symbols"]);
+    let listing = run(nm.arg(library("libwarmwire.so"))).success().stdout;
+    let list = include_str!("../../../../preload/hot-functions.txt");
+    let is_hot = |name: &&str| list.lines().any(|line| line == *name);
+    let first: Vec<_> = listing.lines().take_while(is_hot).collect();
+    assert!(first.contains(&"connect"), "{first:?}");
+    assert_eq!(first.len(), listing.lines().filter(is_hot).count());
+}

@@ -13,6 +13,7 @@ pub const SCENARIOS: &[Scenario] = &[
     udp_scenario!(only_the_named_sources_are_heard).receives_multicast(),
     udp_scenario!(a_source_is_blocked).receives_multicast(),
     udp_scenario!(each_member_gets_one_copy).receives_multicast(),
+    udp_scenario!(a_blocked_member_leaves_the_others_their_copies).receives_multicast(),
     udp_scenario!(a_datagram_names_its_group).receives_multicast(),
     udp_scenario!(each_wait_ends_with_a_datagram).receives_multicast(),
     udp_scenario!(a_connected_member_hears_one_sender)
@@ -257,6 +258,18 @@ fn each_member_gets_one_copy(udp: Udp) {
     sharers.iter().for_each(|socket| udp.join(socket, 1));
     sharers.iter().for_each(wait_for_groups);
     see!(feed.heard_by(sharers.each_ref()));
+}
+
+fn a_blocked_member_leaves_the_others_their_copies(udp: Udp) {
+    let feed = Feed::new(udp);
+    let members = [1, 1].map(|group| member(udp, group));
+    for (blocked, other) in [(0, 1), (1, 0), (0, 1)] {
+        let send = |_| feed.send(0, 1, b"for both");
+        see!(
+            while_blocked(|| members[blocked].receive_from(9, 0), send),
+            members[other].next()
+        );
+    }
 }
 
 fn a_datagram_names_its_group(udp: Udp) {

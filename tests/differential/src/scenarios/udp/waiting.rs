@@ -10,6 +10,7 @@ use crate::probe::waiting::{Blocked, lasting};
 
 pub const SCENARIOS: &[Scenario] = &[
     udp_scenario!(each_wait_ends_with_a_datagram),
+    udp_scenario!(a_blocked_reader_gets_what_a_late_one_would),
     udp_scenario!(each_way_not_to_block).per_family(),
     udp_scenario!(timeouts_expire).once(),
     udp_scenario!(a_signal_interrupts_or_restarts).once(),
@@ -66,6 +67,27 @@ fn each_wait_ends_with_a_datagram(udp: Udp) {
         ours.read(9),
         set.poll()
     );
+}
+
+/// With no watch on the socket, a datagram may skip its queue.
+fn a_blocked_reader_gets_what_a_late_one_would(udp: Udp) {
+    let (flow, other) = (udp.flow(), udp.bound(udp.socket.any(), OUR_PORT + 1));
+    let (ours, stranger) = (&flow.ours, udp.peer(0));
+    for bytes in [&b""[..], b"just fits", b"is too long"] {
+        for flags in [0, MSG_TRUNC, MSG_PEEK] {
+            let send = |_| {
+                let elsewhere = Address::new(udp.wire.ours(), OUR_PORT + 1);
+                stranger.send_to(b"other's", elsewhere, 0).must();
+                udp.settle();
+                flow.deliver(&[bytes, b"next"]);
+            };
+            see!(
+                while_blocked(|| ours.receive_from(9, flags), send),
+                ours.queued(),
+                other.read(9)
+            );
+        }
+    }
 }
 
 fn each_way_not_to_block(udp: Udp) {
