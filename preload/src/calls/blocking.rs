@@ -25,7 +25,7 @@ pub trait Operation {
     fn on_kernel(&mut self, held: Held) -> Outcome<bool>;
 
     /// As [`Condition::spin`]. True when the operation is over.
-    fn spin(&mut self, _held: Held) -> Option<(Instant, bool)> {
+    fn spin(&mut self, _held: Held, _has_slept: bool) -> Option<(Instant, bool)> {
         None
     }
 
@@ -125,8 +125,8 @@ impl<O: Operation> Condition for Waiting<'_, O> {
     }
 
     #[inline]
-    fn spin(&mut self) -> Option<(Instant, Option<End>)> {
-        let (now, is_over) = self.operation.spin(self.held)?;
+    fn spin(&mut self, has_slept: bool) -> Option<(Instant, Option<End>)> {
+        let (now, is_over) = self.operation.spin(self.held, has_slept)?;
         Some((now, is_over.then_some(End::Done)))
     }
 

@@ -110,8 +110,8 @@ impl Operation for Inbound<'_, '_> {
     }
 
     #[inline]
-    fn spin(&mut self, held: Held) -> Option<(Instant, bool)> {
-        held.socket.datagrams()?.spin(self)
+    fn spin(&mut self, held: Held, has_slept: bool) -> Option<(Instant, bool)> {
+        held.socket.datagrams()?.spin(self, has_slept)
     }
 
     fn on_kernel(&mut self, held: Held) -> Outcome<bool> {

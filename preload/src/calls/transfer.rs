@@ -237,12 +237,15 @@ impl Operation for Receiving<'_, '_> {
     }
 
     #[inline]
-    fn spin(&mut self, held: Held) -> Option<(Instant, bool)> {
+    fn spin(&mut self, held: Held, has_slept: bool) -> Option<(Instant, bool)> {
         // Bytes that skipped the queue would not count towards its low-water mark.
         let is_plain = self.flags & (MSG_PEEK | MSG_TRUNC) == 0 && self.low_water <= 1;
-        let (now, count) = held
-            .socket
-            .spin(self.buffers.first_mut().filter(|_| is_plain)?)?;
+        let buffer = match self.buffers {
+            [buffer] if is_plain => buffer,
+            [buffer, ..] if is_plain && !has_slept => buffer,
+            _ => return None,
+        };
+        let (now, count) = held.socket.spin(buffer, has_slept)?;
         Some((now, count > 0 && self.advance(count)))
     }
 

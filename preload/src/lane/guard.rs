@@ -204,9 +204,9 @@ impl<'a, P: Protocol> Guard<'a, P> {
 
     /// See [`State::spin_and_read`].
     #[inline(always)]
-    pub fn spin_and_read(&mut self, read: impl Reader<P>) -> Option<usize> {
+    pub fn spin_and_read(&mut self, read: impl Reader<P>, has_slept: bool) -> Option<usize> {
         let (own, state) = self.split_to_poll();
-        state.spin_and_read(own, read)
+        state.spin_and_read(own, read, has_slept)
     }
 
     #[inline(always)]

@@ -101,12 +101,14 @@ impl State {
         Some((count, self.poll_ring(own)))
     }
 
-    /// The same for a reader that has been waiting. It gets its bytes without another look at the ring.
+    /// The same for a reader that has been waiting. Unless it `has_slept`, it gets its bytes without
+    /// another look at the ring.
     #[inline(always)]
     pub fn spin_and_read<P: Protocol>(
         &mut self,
         own: &mut P,
         read: impl Reader<P>,
+        has_slept: bool,
     ) -> Option<usize> {
         self.port.now = sys::now();
         let Some(head) = (0..LOOKS).find_map(|_| self.next_head()) else {
@@ -114,8 +116,10 @@ impl State {
             return None;
         };
         let count = self.offer(own, head, read);
-        let has_backlog = count.is_some() || self.take_frames(own, BUDGET);
-        self.end_poll(own, has_backlog);
+        match count {
+            Some(_) if !has_slept => self.end_poll(own, true),
+            _ => self.poll_again(own),
+        }
         count
     }
 

@@ -131,7 +131,8 @@ impl Transport for Local {
     }
 
     fn try_change_watch(&self, fd: RawFd, to: Shortcut, change: &Change) -> Option<Outcome<()>> {
-        let mut locked = self.source()?.lock();
+        // Another thread may hold the lock through a hand-off, which waits for the peer.
+        let mut locked = self.source()?.lock_if_biased()?;
         let connection = ENTRIES.leads_to(fd, to).then(|| locked.get(to.key()))?;
         // Anything else may end the connection's stay, which is too long a job for a fast path.
         let is_calm = connection.is_active && !connection.needs_kernel() && !connection.has_news();

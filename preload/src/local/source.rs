@@ -25,6 +25,17 @@ pub struct SharedSource {
 /// Unlocking wakes the threads that have news.
 pub struct Locked<'a>(ManuallyDrop<BiasedGuard<'a, Connections>>);
 
+impl<'a> Locked<'a> {
+    /// For a thread of the program's, which is evidently not asleep.
+    #[inline(always)]
+    fn awake(mut guard: BiasedGuard<'a, Connections>) -> Self {
+        if !guard.sleepers.is_empty() {
+            guard.sleepers.retain(|thread| !thread.is_current());
+        }
+        Self(ManuallyDrop::new(guard))
+    }
+}
+
 impl SharedSource {
     pub fn new(index: u8, connections: Connections) -> Self {
         Self {
@@ -37,11 +48,13 @@ impl SharedSource {
 
     #[inline(always)]
     pub fn lock(&self) -> Locked<'_> {
-        let mut guard = self.connections.lock(&thread::current().holder);
-        if !guard.sleepers.is_empty() {
-            guard.sleepers.retain(|thread| !thread.is_current());
-        }
-        Locked(ManuallyDrop::new(guard))
+        Locked::awake(self.connections.lock(&thread::current().holder))
+    }
+
+    /// Never waits.
+    #[inline(always)]
+    pub fn lock_if_biased(&self) -> Option<Locked<'_>> {
+        (self.connections.lock_if_biased(&thread::current().holder)).map(Locked::awake)
     }
 
     /// For a thread of the library's own.

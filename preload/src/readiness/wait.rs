@@ -31,8 +31,8 @@ pub trait Condition {
     fn check(&mut self, thorough: bool) -> Outcome<Option<Self::Found>>;
 
     /// Takes the place of a poll of its one source, unless it declines. Gives the time, and what it
-    /// has found without being woken.
-    fn spin(&mut self) -> Option<(Instant, Option<Self::Found>)> {
+    /// has found without being woken. If it `has_slept`, more may have come, and it must take all of that in.
+    fn spin(&mut self, _has_slept: bool) -> Option<(Instant, Option<Self::Found>)> {
         None
     }
 
@@ -132,7 +132,10 @@ pub fn until<C: Condition>(
                 (kernel_due, thorough) = (now + KERNEL_PERIOD, condition.has_kernel_part());
             }
             thread.allow_pause();
-            let spun = polling.may_poll_alone().then(|| condition.spin()).flatten();
+            let spun = polling
+                .may_poll_alone()
+                .then(|| condition.spin(false))
+                .flatten();
             let (time, found) =
                 spun.unwrap_or_else(|| (polling.poll().unwrap_or_else(sys::now), None));
             now = time;
@@ -158,7 +161,7 @@ pub fn until<C: Condition>(
             let limit = left.into_iter().chain(recheck).min();
             let mut spun = None;
             let poll_first = || {
-                spun = condition.spin();
+                spun = condition.spin(true);
                 spun.is_some()
             };
             let is_ready = cancel::shielded(|| polling.sleep(thread, fds, limit, poll_first))?;

@@ -45,7 +45,7 @@ pub trait DatagramSocket {
     fn receive(&self, request: &mut Inbound, thorough: bool) -> Outcome<Option<Blocked>>;
 
     /// As [`Socket::spin`](super::Socket::spin). True if `request` has its datagram.
-    fn spin(&self, request: &mut Inbound) -> Option<(Instant, bool)>;
+    fn spin(&self, request: &mut Inbound, has_slept: bool) -> Option<(Instant, bool)>;
 }
 
 /// One datagram to send.

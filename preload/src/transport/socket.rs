@@ -58,7 +58,8 @@ pub trait Socket: Send + Sync {
 
     /// For a thread that waits in [`receive`](Self::receive): polls the socket's one source, and has
     /// the next bytes go straight into `buffer`. Gives the time and their count, or declines.
-    fn spin(&self, _buffer: &mut [u8]) -> Option<(Instant, usize)> {
+    /// A thread that `has_slept` gets all that has come.
+    fn spin(&self, _buffer: &mut [u8], _has_slept: bool) -> Option<(Instant, usize)> {
         None
     }
 

@@ -69,8 +69,8 @@ impl Socket for TcpSocket {
         transfer::receive(self, request)
     }
 
-    fn spin(&self, buffer: &mut [u8]) -> Option<(Instant, usize)> {
-        transfer::spin(self, buffer)
+    fn spin(&self, buffer: &mut [u8], has_slept: bool) -> Option<(Instant, usize)> {
+        transfer::spin(self, buffer, has_slept)
     }
 
     fn send_cached(&self, file: RawFd, start: u64, len: usize) -> bool {

@@ -221,17 +221,20 @@ fn read_more(
 
 /// One turn of a waiting reader's spin.
 #[inline(always)]
-pub fn spin(socket: &TcpSocket, buffer: &mut [u8]) -> Option<(Instant, usize)> {
+pub fn spin(socket: &TcpSocket, buffer: &mut [u8], has_slept: bool) -> Option<(Instant, usize)> {
     let entry @ Entry::Connected(to) = socket.file.entry() else {
         return None;
     };
     let lane = (socket.tcp.lane(to.lane())).filter(|lane| !lane.is_contended())?;
     let (now, count) = lane.with_lock_only(|locked| {
         let id = (socket.file.entry() == entry).then(|| locked.connections[to.key()].id)?;
-        let count = locked.spin_and_read(reader(id, buffer));
+        let mut count = locked.spin_and_read(reader(id, buffer), has_slept);
         let (state, port) = locked.parts();
-        if count.is_some() {
+        if let Some(count) = &mut count {
             state.note_read_directly(port, to.key());
+            if has_slept {
+                *count += read_more((state, port), id, &mut buffer[*count..]);
+            }
         }
         Some((port.now, count.unwrap_or(0)))
     })?;

@@ -24,6 +24,7 @@ pub fn reader(
             return None;
         }
         let (header, payload) = wire::open(packet.envelope, packet.body, *is_verified).ok()?;
+        *is_verified = true;
         if datagrams
             .sorting
             .only_taker(header.destination(), header.source())

@@ -91,8 +91,8 @@ impl DatagramSocket for UdpSocket {
         Ok(self.lock()?.receive(request, thorough)?)
     }
 
-    fn spin(&self, request: &mut Inbound) -> Option<(Instant, bool)> {
-        receive::spin(self, request)
+    fn spin(&self, request: &mut Inbound, has_slept: bool) -> Option<(Instant, bool)> {
+        receive::spin(self, request, has_slept)
     }
 }
 

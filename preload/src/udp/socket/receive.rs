@@ -64,7 +64,11 @@ pub fn try_receive(
 }
 
 /// One turn of a waiting reader's spin.
-pub(super) fn spin(socket: &UdpSocket, request: &mut Inbound) -> Option<(Instant, bool)> {
+pub(super) fn spin(
+    socket: &UdpSocket,
+    request: &mut Inbound,
+    has_slept: bool,
+) -> Option<(Instant, bool)> {
     let (entry @ Entry::Connected(to), [buffer]) = (socket.file.entry(), &mut *request.buffers)
     else {
         return None;
@@ -76,7 +80,7 @@ pub(super) fn spin(socket: &UdpSocket, request: &mut Inbound) -> Option<(Instant
     let message = &mut request.message;
     let (now, len) = lane.attached().with_lock_only(|locked| {
         let read = reader(to.key(), buffer, |source| message.source = Some(source));
-        let len = (socket.file.entry() == entry).then(|| locked.spin_and_read(read))?;
+        let len = (socket.file.entry() == entry).then(|| locked.spin_and_read(read, has_slept))?;
         Some((locked.port().now, len))
     })?;
     match len {

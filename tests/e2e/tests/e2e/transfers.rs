@@ -1,9 +1,11 @@
 //! Everyday tools, as client and as server, against the kernel and against ourselves.
 
+use std::io::{Read, Write};
+
 use warmwire_e2e::servers::{curl, nginx, redis, redis_client};
 use warmwire_e2e::traffic::{self, assert_pattern, pattern};
 use warmwire_e2e::{PORT, Stage};
-use warmwire_harness::{Backend, Process, on_each_backend, run};
+use warmwire_harness::{Backend, PATIENCE, Process, on_each_backend, run, time_limit, wait_until};
 
 use crate::{caller, listener, peer};
 
@@ -157,4 +159,32 @@ fn rapid_reconnects_succeed(backend: Backend) {
         run(&mut peer(&stage.client, &[&steps])).success();
         stage.assert_carried();
     }
+}
+
+#[test]
+fn a_woken_reader_gets_all_that_came_while_it_slept() {
+    let _limit = time_limit(PATIENCE);
+    let stage = Stage::client_on(Backend::Packet);
+    let server = stage.listen();
+    let script = format!(
+        "import socket; s = socket.create_connection(('{}', {PORT})); s.send(b'?'); print(s.recv(99)); s.recv(1)",
+        stage.ip()
+    );
+    let mut client = Process::spawn(stage.client.program("python3").args(["-uc", &script]));
+    let mut stream = traffic::accept(&server);
+    stream.set_nodelay(true).unwrap();
+    stream.read_exact(&mut [0]).unwrap();
+    let stat = format!("/proc/{}/stat", client.id());
+    let is_in = |state| std::fs::read_to_string(&stat).unwrap().contains(state);
+    wait_until("it sleeps", || is_in(") S "));
+    client.signal(libc::SIGSTOP);
+    wait_until("it has stopped", || is_in(") T "));
+    // On veth, a frame is in the ring when its write returns.
+    for part in ["head, ", "body"] {
+        stream.write_all(part.as_bytes()).unwrap();
+    }
+    client.signal(libc::SIGCONT);
+    client.wait_for_output("\n");
+    assert_eq!(client.stdout(), "b'head, body'\n");
+    stage.assert_carried();
 }
