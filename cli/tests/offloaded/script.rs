@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::process::Command;
 
 use serde_json::Value;
-use warmwire_harness::{Process, SERVER_V4, run};
+use warmwire_harness::{Process, SERVER_V4, once_free, run};
 
 use crate::scene::{Scene, warmwire};
 
@@ -32,7 +32,7 @@ impl Script {
     /// Returns once the script has called `done`.
     pub fn start(scene: &Scene, launcher: &mut Command, script: &str) -> Self {
         let bind = || TcpListener::bind((SERVER_V4, 7002));
-        let _other = scene.net.server.enter(bind).unwrap();
+        let _other = once_free(|| scene.net.server.enter(bind));
         launcher.args(["/usr/bin/python3", "-c", &format!("{OPENING}{script}")]);
         let mut process = Process::spawn(launcher);
         process.wait_for_output("done\n");
