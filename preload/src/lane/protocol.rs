@@ -36,14 +36,11 @@ pub trait Protocol: Send + 'static {
     /// The card's answer to [`Port::stamp_departure`]. Every protocol is shown every ticket.
     fn departed(&mut self, _port: &mut Port, _ticket: Ticket, _hardware: NonZeroU64) {}
 
-    /// Whether frames may have waited so long that it wants their own times of arrival as `now`.
+    /// Whether it wants each frame's own time of arrival as `now`, and not the poll's.
     #[inline(always)]
-    fn is_poll_late(&self, _now: Instant) -> bool {
+    fn wants_arrival_times(&self) -> bool {
         false
     }
-
-    #[inline(always)]
-    fn note_ring_empty(&mut self, _now: Instant) {}
 
     /// [`Port::NEVER`] if it has no timer.
     fn next_deadline(&self) -> Instant;

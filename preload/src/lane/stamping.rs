@@ -61,7 +61,7 @@ impl Port {
     /// The `now` with which a protocol gets the frame that the ring has just given.
     #[inline(always)]
     pub(super) fn time_for<P: Protocol + ?Sized>(&self, protocol: &P, now: Instant) -> Instant {
-        match protocol.is_poll_late(now) {
+        match protocol.wants_arrival_times() {
             true => self.arrival().min(now),
             false => now,
         }

@@ -176,8 +176,8 @@ impl State {
     #[inline(always)]
     fn end_poll<P: Protocol>(&mut self, own: &mut P, has_backlog: bool) {
         (self.has_backlog, self.polled_at) = (has_backlog, self.port.now);
-        end_poll(own, &mut self.port, has_backlog);
-        (self.protocols).each_other(own, |it| end_poll(it, &mut self.port, has_backlog));
+        run_due_timers(own, &mut self.port);
+        (self.protocols).each_other(own, |it| run_due_timers(it, &mut self.port));
     }
 
     pub fn drain<P: Protocol>(&mut self, own: &mut P) {
@@ -325,14 +325,11 @@ impl State {
 }
 
 #[inline(always)]
-fn end_poll<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port, has_backlog: bool) {
+fn run_due_timers<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port) {
     #[cold]
     fn run<P: Protocol + ?Sized>(protocol: &mut P, port: &mut Port, now: Instant) {
         protocol.run_timers(now);
         protocol.announce(port);
-    }
-    if !has_backlog {
-        protocol.note_ring_empty(port.now);
     }
     if protocol.has_timers_due(port.now) {
         run(protocol, port, port.now);

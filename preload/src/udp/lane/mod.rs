@@ -30,9 +30,6 @@ use crate::sys::{Instant, heap};
 /// The most datagrams that wait for the end of a change of steering, which takes about a millisecond.
 const MOST_DOUBTFUL: usize = 1 << 16;
 
-/// After a longer gap between polls, a datagram's own stamp orders it among those of the kernel.
-const LATE_NANOS: u64 = 50_000;
-
 pub type Locked = Guard<'static, Datagrams>;
 
 pub struct Datagrams {
@@ -52,9 +49,8 @@ pub struct Datagrams {
     pub hops: FxHashSet<IpAddr>,
     /// Committed frames are to leave when the lane is unlocked.
     pub needs_flush: bool,
-    /// When the ring was last empty, and for how many nanoseconds a poll's time then serves for its frames'.
-    emptied: Instant,
-    punctual_for: u64,
+    /// They order datagrams among those of the kernel. A poll's time is too late, however soon it comes.
+    wants_arrival_times: bool,
 }
 
 /// When the lane took a frame in, and its stamps if the lane takes any.
@@ -131,12 +127,9 @@ impl Datagrams {
             known_source: None,
             hops: FxHashSet::default(),
             needs_flush: false,
-            emptied: Instant::default(),
-            // Only `packet` knows better, and that profile lets a ring overtake the kernel anyway.
-            punctual_for: match (lane.capabilities.backend, settings().profile) {
-                (Backend::Packet, profile) if profile != Profile::Latency => LATE_NANOS,
-                _ => u64::MAX,
-            },
+            // Only `packet` knows them, and that profile does not keep the order anyway.
+            wants_arrival_times: lane.capabilities.backend == Backend::Packet
+                && settings().profile != Profile::Latency,
         }
     }
 
@@ -340,13 +333,8 @@ impl Protocol for Datagrams {
     }
 
     #[inline(always)]
-    fn is_poll_late(&self, now: Instant) -> bool {
-        now.as_nanos().wrapping_sub(self.emptied.as_nanos()) > self.punctual_for
-    }
-
-    #[inline(always)]
-    fn note_ring_empty(&mut self, now: Instant) {
-        self.emptied = now;
+    fn wants_arrival_times(&self) -> bool {
+        self.wants_arrival_times
     }
 
     #[inline(always)]

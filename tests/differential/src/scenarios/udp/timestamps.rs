@@ -285,13 +285,14 @@ fn other_requests_take_effect_in_the_kernel(udp: Udp) {
 fn a_late_reader_gets_both_queues_in_order(udp: Udp) {
     let flow = flow_with_stamping_peer(udp);
     let is_exact = std::env::var("WARMWIRE_BACKEND").map_or(true, |name| name == "packet");
-    for _ in 0..10 {
-        // The library must not poll meanwhile.
-        for len in [5, 3000] {
-            let bytes = pattern(0, len);
+    let bytes = pattern(0, 3000);
+    for lateness in [200, 0].repeat(50) {
+        // Both come between two polls.
+        flow.ours.poll();
+        for len in [5_usize, 3000] {
             unseen!(SYS_write, flow.peer.fd, bytes.as_ptr(), len).must();
         }
-        std::thread::sleep(Duration::from_micros(200));
+        std::thread::sleep(Duration::from_micros(lateness));
         let lens = [(); 2].map(|()| flow.ours.next().bytes.len());
         see!(lens == [5, 3000] || !is_exact);
     }
