@@ -288,7 +288,11 @@ fn a_low_water_mark_above_the_first_window(net: Net) {
     ours.set(SOL_SOCKET, SO_RCVLOWAT, bytes.len() as c_int)
         .must();
     see!(while_blocked(
-        || (ours.poll_for(POLLIN, -1), ours.read(700_000)),
+        || ours.poll_for(POLLIN, -1),
         |_| peer.write(&bytes)
     ));
+    // Linux may call it readable while the window is full for a moment. A read that began then would
+    // never be woken for the rest, which is below the mark.
+    until("all has come", || ours.unread() == bytes.len());
+    see!(ours.read(700_000));
 }
