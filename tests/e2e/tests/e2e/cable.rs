@@ -41,7 +41,7 @@ fn calls_in_round_trips(has_cable: bool) -> (Vec<String>, Duration) {
 
     let trace = String::from_utf8(stage.read("calls")).unwrap();
     let lines: Vec<_> = trace.lines().filter_map(|it| it.split_once(' ')).collect();
-    let is_mark = |&at: &usize| lines[at].1.starts_with("getsid(");
+    let is_mark = |&at: &usize| lines[at].1.starts_with("getpriority(");
     let marks: Vec<_> = (0..lines.len()).filter(is_mark).collect();
     assert_eq!(marks.len(), ROUND_TRIPS + 1);
     let (first, last) = (marks[0], marks[ROUND_TRIPS]);

@@ -3,15 +3,15 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 
-/// A `getsid` before and after each round trip marks it in a trace.
+/// A `getpriority` before and after each round trip marks it in a trace.
 pub fn talk(mut stream: &TcpStream, rounds: usize) -> io::Result<()> {
     stream.set_nonblocking(true)?;
-    rustix::process::getsid(None)?;
+    rustix::process::getpriority_process(None)?;
     for round in 0..rounds {
         let (message, mut answer) = ([round as u8; 64], [0; 64]);
         stream.write_all(&message)?;
         assert_eq!((read(stream, &mut answer)?, answer), (64, message));
-        rustix::process::getsid(None)?;
+        rustix::process::getpriority_process(None)?;
     }
     Ok(())
 }
