@@ -245,7 +245,7 @@ impl Local {
         if let Some(mut locked) = self.source().map(SharedSource::lock) {
             for key in locked.keys_where(|_| true) {
                 if reason == Reason::Exit {
-                    locked.get(key).before_close(reason);
+                    locked.get(key).before_exit();
                 }
                 locked.depart(key, Departure::for_now(reason));
             }

@@ -139,12 +139,23 @@ impl Connection {
     }
 
     /// Makes the coming `close` act as it would if the kernel had the unread bytes.
-    pub fn before_close(&mut self, reason: Reason) {
+    pub fn before_close(&mut self) {
+        self.refresh();
+        if self.reader.outstanding() > 0 {
+            // The reset must reach the peer before it learns that we leave, and flushes.
+            self.reclaim();
+            self.with_own_fd(kernel_socket::reset);
+        }
+        self.depart(Departure::for_good(Reason::Local));
+    }
+
+    /// Likewise, but other threads may use the socket until the process has ended.
+    pub fn before_exit(&mut self) {
         self.refresh();
         if self.reader.outstanding() > 0 {
             self.with_own_fd(kernel_socket::reset_on_close);
         }
-        self.depart(Departure::for_good(reason));
+        self.depart(Departure::for_good(Reason::Exit));
     }
 
     /// Whether it has work to do while the program is away: a ring to watch, or a flush to finish.

@@ -67,7 +67,7 @@ impl Connections {
     /// Comes before the kernel's socket is closed. What that could not take stays in the peer's
     /// mapping, as after a kill.
     pub fn close(&mut self, key: u32) {
-        self.get(key).before_close(Reason::Local);
+        self.get(key).before_close();
         let connection = self.remove(key);
         self.local.note_stay(connection.calls);
         self.retire_sets(&connection.followed.watches);

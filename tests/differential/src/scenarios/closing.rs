@@ -11,6 +11,9 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(data_after_a_full_shutdown_resets),
     scenario!(closing_with_unread_bytes_resets),
     scenario!(that_reset_is_reported_once_to_whichever_call_comes).once(),
+    scenario!(that_reset_outlasts_a_hand_off)
+        .once()
+        .uses_kernel(),
     scenario!(data_after_close_resets),
     scenario!(a_reset_is_reported_once),
     scenario!(bytes_before_a_reset),
@@ -140,6 +143,17 @@ fn that_reset_is_reported_once_to_whichever_call_comes(net: Net) {
             _ => see!(peer.error()),
         };
         see!(peer.poll(), peer.read(9));
+    }
+}
+
+/// In shared memory, a thread that gave those bytes to the kernel would take the error.
+fn that_reset_outlasts_a_hand_off(net: Net) {
+    for _ in 0..300 {
+        let (ours, peer) = net.connection();
+        peer.deliver(&[0; 20_000], &ours);
+        ours.close().must();
+        peer.wait_for(POLLHUP);
+        see!(peer.shutdown(SHUT_RD), peer.send(b"x", MSG_NOSIGNAL));
     }
 }
 
