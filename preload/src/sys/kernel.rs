@@ -11,6 +11,7 @@ use std::time::Duration;
 use libc::{epoll_event, pollfd};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::{Errno, FdFlags, Result};
+use rustix::process::Uid;
 use rustix::thread::{CapabilitySet, capabilities, futex};
 use warmwire_ring::descriptor;
 pub use warmwire_ring::descriptor::Descriptor;
@@ -81,10 +82,19 @@ pub fn identity(fd: RawFd) -> Option<(u64, u64)> {
     Some((status.st_dev, status.st_ino))
 }
 
-/// The process that made the other end of a Unix socket. Zero if that is unknown.
+/// The process that made the other end of a Unix socket, and its user. `None` for one outside our PID
+/// namespace, whose id reads as zero: rustix's own call cannot represent that.
+pub fn peer_credentials(channel: RawFd) -> Option<(c_int, Uid)> {
+    let mut ucred = [[0; 4]; 3];
+    let bytes = ucred.as_flattened_mut();
+    get_option(channel, libc::SOL_SOCKET, libc::SO_PEERCRED, bytes).ok()?;
+    let (process, user) = (c_int::from_ne_bytes(ucred[0]), u32::from_ne_bytes(ucred[1]));
+    (process != 0).then(|| (process, Uid::from_raw(user)))
+}
+
+/// Zero if it is unknown.
 pub fn peer_process(channel: RawFd) -> c_int {
-    // The first field of `struct ucred`.
-    get_int_option(channel, libc::SOL_SOCKET, libc::SO_PEERCRED).unwrap_or(0)
+    peer_credentials(channel).map_or(0, |(process, _)| process)
 }
 
 pub fn has_capability(capability: CapabilitySet) -> bool {

@@ -1,10 +1,11 @@
 //! How processes that serve one listener find each other, unless one has forked the other.
 //!
 //! The first binds an abstract Unix socket with the listener's [`Name`]. As the kernel does for
-//! `SO_REUSEPORT`, both sides accept only the same user, or root.
+//! `SO_REUSEPORT`, both sides accept only the same user, or root. They must also see each other's
+//! process ids, by which the shared file names those who hold a copy.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -90,6 +91,6 @@ pub fn admit(socket: BorrowedFd, parts: &[BorrowedFd], note: impl Fn()) {
 }
 
 fn is_trusted(peer: BorrowedFd) -> bool {
-    net::sockopt::socket_peercred(peer)
-        .is_ok_and(|peer| peer.uid.is_root() || peer.uid == rustix::process::geteuid())
+    kernel::peer_credentials(peer.as_raw_fd())
+        .is_some_and(|(_, user)| user.is_root() || user == rustix::process::geteuid())
 }
