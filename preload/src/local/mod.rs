@@ -245,7 +245,9 @@ impl Local {
         if let Some(mut locked) = self.source().map(SharedSource::lock) {
             for key in locked.keys_where(|_| true) {
                 if reason == Reason::Exit {
-                    locked.get(key).before_exit();
+                    // Other threads may use the socket until the process has ended.
+                    locked.get(key).before_close();
+                    locked.get(key).depart(Departure::for_good(reason));
                 }
                 locked.depart(key, Departure::for_now(reason));
             }

@@ -1,6 +1,7 @@
 //! Moving each direction to its ring, and back to the kernel.
 
 use std::io::IoSlice;
+use std::os::fd::RawFd;
 
 use rustix::io::Errno;
 use rustix::net::{self, Shutdown};
@@ -138,24 +139,26 @@ impl Connection {
         has_ended && self.reader.outstanding() > 0
     }
 
-    /// Makes the coming `close` act as it would if the kernel had the unread bytes.
-    pub fn before_close(&mut self) {
+    /// Makes the coming `close` act as it would if the kernel had the unread bytes. True if there are any.
+    pub fn before_close(&mut self) -> bool {
         self.refresh();
-        if self.reader.outstanding() > 0 {
-            // The reset must reach the peer before it learns that we leave, and flushes.
-            self.reclaim();
-            self.with_own_fd(kernel_socket::reset);
-        }
-        self.depart(Departure::for_good(Reason::Local));
-    }
-
-    /// Likewise, but other threads may use the socket until the process has ended.
-    pub fn before_exit(&mut self) {
-        self.refresh();
-        if self.reader.outstanding() > 0 {
+        let has_unread = self.reader.outstanding() > 0;
+        if has_unread {
             self.with_own_fd(kernel_socket::reset_on_close);
         }
-        self.depart(Departure::for_good(Reason::Exit));
+        has_unread
+    }
+
+    /// Leaves for good, just before the socket's last number is closed.
+    ///
+    /// A peer that learned of it before the reset would flush, and that send could take its error. So the
+    /// socket is let go first, and `filler` keeps the number. Unlike a disconnect, that spares an unseen holder.
+    pub fn close(&mut self, filler: RawFd) {
+        if self.before_close() {
+            self.reclaim();
+            self.with_own_fd(|fd| kernel::duplicate_onto(filler, fd, true));
+        }
+        self.depart(Departure::for_good(Reason::Local));
     }
 
     /// Whether it has work to do while the program is away: a ring to watch, or a flush to finish.

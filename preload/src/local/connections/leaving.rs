@@ -67,8 +67,8 @@ impl Connections {
     /// Comes before the kernel's socket is closed. What that could not take stays in the peer's
     /// mapping, as after a kill.
     pub fn close(&mut self, key: u32) {
-        self.get(key).before_close();
-        let connection = self.remove(key);
+        let mut connection = self.remove(key);
+        connection.close(self.events.as_raw_fd());
         self.local.note_stay(connection.calls);
         self.retire_sets(&connection.followed.watches);
         (connection.followed.file).publish(Entry::Kernel(Reason::Local));

@@ -4,6 +4,7 @@ use std::ffi::CString;
 
 use crate::probe::passing::{receive_descriptor, send_descriptor};
 use crate::probe::prelude::*;
+use crate::probe::same_host::is_same_host;
 use crate::probe::transcript::section;
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -15,6 +16,9 @@ pub const SCENARIOS: &[Scenario] = &[
         .hands_off(),
     scenario!(freopen_replaces_the_socket).once().hands_off(),
     scenario!(libc_gives_a_number_out_afresh_after_a_raw_close).once(),
+    scenario!(an_unseen_copy_gets_the_unread_bytes)
+        .once()
+        .uses_kernel(),
 ];
 
 /// One of libc's objects that own a descriptor.
@@ -192,4 +196,15 @@ fn libc_gives_a_number_out_afresh_after_a_raw_close(net: Net) {
         // An eventfd takes eight bytes.
         see!(file.write(b"for file"), read_to_end(&peer));
     }
+}
+
+/// On a ring such a copy is a placeholder, so there the library is shown it.
+fn an_unseen_copy_gets_the_unread_bytes(net: Net) {
+    let (ours, peer) = net.connection();
+    let copy = Socket::from(match is_same_host() {
+        true => unseen!(SYS_dup, ours.fd),
+        false => call!(dup(ours.fd)),
+    });
+    peer.deliver(b"unread", &ours);
+    see!(ours.close(), copy.read(9));
 }
