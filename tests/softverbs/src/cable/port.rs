@@ -1,6 +1,5 @@
 //! What a device shows of itself on the cable. Its owner writes, and senders read, under a seqlock.
 
-use std::array;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
 
@@ -84,8 +83,11 @@ impl Port {
         let Some(rules) = self.rules.get(..self.rule_count.load(Relaxed)) else {
             return Claim::NeedsInterface;
         };
-        let load = |words: &[AtomicU64; WORDS]| Key(array::from_fn(|at| words[at].load(Relaxed)));
-        let matching = (rules.iter()).filter(|it| frame.masked(&load(&it.mask)) == load(&it.value));
+        // Word by word, since a card takes no longer for the library's rules than for the bare ring's one.
+        let matching = rules.iter().filter(|it| {
+            (0..WORDS)
+                .all(|at| frame.0[at] & it.mask[at].load(Relaxed) == it.value[at].load(Relaxed))
+        });
         let claims = matching.map(|rule| match rule.traps.load(Relaxed) {
             true => Claim::Steals,
             false => Claim::NeedsInterface,
