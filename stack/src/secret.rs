@@ -52,9 +52,12 @@ impl Secret {
 fn digest(mut hasher: SipHasher24, key: &Key, word: u32, context: u64) -> u64 {
     let ([a, b], [c, d]) = (key.local.0, key.remote.0);
     let last = u64::from(key.ports) << 32 | u64::from(word);
-    for word in [a, b, c, d, last, context] {
-        hasher.write_u64(word);
-    }
+    // The length is part of the digest, and so tells the families apart.
+    let words: &[u64] = match key.local.is_v6() || key.remote.is_v6() {
+        true => &[a, b, c, d, last, context],
+        false => &[b >> 32 | d & !0xffff_ffff, last, context],
+    };
+    words.iter().for_each(|&word| hasher.write_u64(word));
     hasher.finish()
 }
 

@@ -76,12 +76,12 @@ impl Ledger {
         } else {
             return Entry(NOWHERE);
         };
-        let slot = self.slot(index);
-        for (word, value) in slot.iter().zip(encode(flow, interface)).skip(1) {
+        let ([state, words @ ..], [_, values @ ..]) = (self.slot(index), encode(flow, interface));
+        for (word, &value) in words.iter().zip(&values) {
             word.store(value, Ordering::Relaxed);
         }
         // Last, since the process may die at any instruction.
-        slot[0].store(IN_USE, Ordering::Release);
+        state.store(IN_USE, Ordering::Release);
         Entry(index as u32)
     }
 

@@ -1,5 +1,6 @@
 //! Prefixes, and the addresses of this host.
 
+use std::hash::{Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::netlink::Message;
@@ -34,7 +35,7 @@ pub fn bits_of(address: IpAddr) -> u128 {
 }
 
 /// The leading bits of an address. Its user keeps the families apart.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Prefix {
     /// Not a `u128`, whose alignment would double the size.
     bits: [u64; 2],
@@ -51,7 +52,15 @@ impl Prefix {
     }
 
     pub fn contains(self, address: IpAddr) -> bool {
-        Prefix::new(address, self.len) == self
+        self.len == 0 || Prefix::new(address, self.len) == self
+    }
+}
+
+impl Hash for Prefix {
+    #[inline]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write_u64(self.bits[0]);
+        hasher.write_u64(self.bits[1] ^ u64::from(self.len));
     }
 }
 

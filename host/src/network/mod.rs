@@ -185,6 +185,11 @@ impl Network {
         self.routing.devices.values().map(|device| &device.link)
     }
 
+    /// Whether it is among the addresses of any of the [`links`](Self::links).
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.routing.owns(address)
+    }
+
     /// The interface with this index.
     pub fn link(&self, index: u32) -> Option<&Link> {
         self.routing.devices.get(&index).map(|device| &device.link)
@@ -219,9 +224,12 @@ impl Network {
     pub fn route(&mut self, query: &RouteQuery) -> Result<Route, NoRoute> {
         let query = canonical(query);
         check_addresses(&query)?;
-        let route = self.lookup(&query, Protocol::Tcp)?;
+        let copied = (self.routing).lookup(&query, Protocol::Tcp, &self.neighbours);
+        let is_final = !self.routing_outdated
+            && (copied.as_ref()).is_ok_and(|route| self.routing.ignores_source(route.source));
+        let route = self.confirm(copied, &query, Protocol::Tcp)?;
         // An IPv4 `connect` looks again once it has a source, since rules may select on that.
-        if query.source.is_none() && query.destination.is_ipv4() {
+        if query.source.is_none() && query.destination.is_ipv4() && !is_final {
             let source = Some(route.source);
             return self.lookup(&RouteQuery { source, ..query }, Protocol::Tcp);
         }
@@ -293,7 +301,18 @@ impl Network {
     }
 
     fn lookup(&mut self, query: &RouteQuery, protocol: Protocol) -> Result<Route, NoRoute> {
-        match self.routing.lookup(query, protocol, &self.neighbours) {
+        let copied = self.routing.lookup(query, protocol, &self.neighbours);
+        self.confirm(copied, query, protocol)
+    }
+
+    /// The copy's answer, or the kernel's where that is in doubt.
+    fn confirm(
+        &mut self,
+        copied: Result<Route, Miss>,
+        query: &RouteQuery,
+        protocol: Protocol,
+    ) -> Result<Route, NoRoute> {
+        match copied {
             Ok(route) if !self.routing_outdated => Ok(route),
             Err(Miss::NoRoute(reason)) if !self.routing_outdated => Err(reason),
             _ => self

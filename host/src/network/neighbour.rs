@@ -1,8 +1,8 @@
 //! A copy of the kernel's ARP and neighbour discovery tables.
 
-use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
+use foldhash::HashMap;
 use netlink_packet_core::{NLM_F_ACK, NLM_F_CREATE};
 use rustix::io::Result;
 use rustix::net::{self, AddressFamily, SendFlags, SocketType};

@@ -71,7 +71,7 @@ impl Policy {
             return true;
         }
         if let Some(host) = self.open_host() {
-            return (host.network.lock().links()).any(|link| link.addresses.contains(&ip));
+            return host.network.lock().has_address(ip);
         }
         let ((addresses, expiry), now) = (&mut *self.addresses.lock(), sys::now());
         if now >= *expiry {

@@ -5,7 +5,7 @@
 
 use std::net::IpAddr;
 
-use super::rule::{Action, Applies};
+use super::rule::{Action, Applies, Rule};
 use super::table::Entry;
 use super::{NoRoute, Protocol, Route, RouteQuery, Routing};
 use crate::network::neighbour::{Neighbour, Neighbours};
@@ -59,6 +59,12 @@ impl Routing {
         route.ok_or(Miss::AskKernel)
     }
 
+    /// Whether a look-up that has chosen this source would go the same way, were it given.
+    pub fn ignores_source(&self, source: IpAddr) -> bool {
+        let rules = &self.rules[usize::from(source.is_ipv6())];
+        !rules.iter().any(Rule::selects_on_source) && self.owns(source)
+    }
+
     /// The first rule, if any, that could send sockets with these addresses different ways.
     pub(super) fn per_socket_rule(
         &self,
@@ -91,7 +97,7 @@ impl Routing {
         })
     }
 
-    pub(super) fn owns(&self, address: IpAddr) -> bool {
+    pub fn owns(&self, address: IpAddr) -> bool {
         self.own_addresses.contains(&address)
     }
 

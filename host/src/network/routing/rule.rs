@@ -176,6 +176,10 @@ impl Rule {
         Some(rule)
     }
 
+    pub fn selects_on_source(&self) -> bool {
+        self.source.len > 0
+    }
+
     pub fn applies(&self, query: &RouteQuery, protocol: Protocol) -> Applies {
         match self.selects(query, protocol) {
             Applies::Yes if self.inverted => Applies::No,

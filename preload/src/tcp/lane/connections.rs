@@ -1,10 +1,10 @@
 //! The connections that the program holds on a lane.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry as Slot;
 use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
 
+use foldhash::{HashMap, HashMapExt};
 use slab::Slab;
 use warmwire_host::keeper::{self, Ledger};
 use warmwire_host::stats::Histogram;

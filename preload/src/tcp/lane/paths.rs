@@ -1,8 +1,8 @@
 //! How a lane's frames reach their peers, as routes and neighbours change.
 
-use std::collections::HashSet;
 use std::net::IpAddr;
 
+use foldhash::{HashSet, HashSetExt};
 use warmwire_host::network::{Neighbour, Network, NoRoute, Route, RouteQuery};
 use warmwire_stack::{Failure, Flow, MacAddress, Path, PathUpdate, State as Phase};
 
