@@ -30,6 +30,8 @@ pub struct Shared {
     /// Connections that hold an ACK back in the hope of data to carry it.
     pub held: Vec<u32>,
     pub held_until: Instant,
+    /// Neither that, the wheel nor TIME_WAIT is due before this, so a poll compares only one time.
+    pub quiet_until: Instant,
     pub replies: VecDeque<Reply>,
     /// Empty scoreboards, so that a new connection allocates nothing.
     pub boards: Vec<Scoreboard>,
@@ -61,10 +63,17 @@ impl Shared {
             ready: Queue::new(),
             held: Vec::new(),
             held_until: Instant::NEVER,
+            quiet_until: Instant::NEVER,
             replies: VecDeque::new(),
             boards: Vec::with_capacity(SPARE_BOARDS),
             left_out: None,
         }
+    }
+
+    /// Whoever sets a deadline must call this.
+    #[inline]
+    pub fn note_deadline(&mut self, deadline: Instant) {
+        self.quiet_until = self.quiet_until.min(deadline);
     }
 
     pub fn retire(&mut self, mut board: Scoreboard) {

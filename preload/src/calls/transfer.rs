@@ -13,6 +13,7 @@ use crate::descriptors::{ENTRIES, Entry, Reason, Shortcut};
 use crate::engine::Process;
 use crate::sys::Instant;
 use crate::sys::outcome::{Attempt, Outcome, Stop};
+use crate::sys::usually;
 use crate::transport::{Blocked, Receiving, SendPoints, Sending, Transport};
 
 /// The way to a connection that takes no reference, and no lock but the lane's. It is not for a
@@ -53,8 +54,8 @@ pub fn try_receive_one(fd: RawFd, buffer: &mut [u8], flags: c_int) -> Attempt {
 
 #[inline(always)]
 fn tcp_shortcut(fd: RawFd) -> Option<(&'static Process, Shortcut)> {
-    let to = ENTRIES.stream_shortcut(fd, Process::TCP)?;
-    Some((Process::current()?, to))
+    let to = usually(ENTRIES.stream_shortcut(fd, Process::TCP))?;
+    Some((usually(Process::current())?, to))
 }
 
 /// The fast path alone. It is not for a `vfork` child.

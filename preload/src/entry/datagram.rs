@@ -110,7 +110,7 @@ pub(super) unsafe fn receive_from(
         address_len,
     };
     // SAFETY: see the hooks.
-    unsafe { fast(try_receive_from, &mut call).or_else(|| slowly(&call)) }
+    unsafe { fast(try_receive_from, &mut call, |call| slowly(call)) }
 }
 
 #[inline(always)]
@@ -139,7 +139,7 @@ pub(super) unsafe fn send_to(
         address_len,
     };
     // SAFETY: see the hooks. Neither path writes through the pointers.
-    unsafe { fast(try_send_to, &mut call).or_else(|| slowly(&call)) }
+    unsafe { fast(try_send_to, &mut call, |call| slowly(call)) }
 }
 
 pub(super) fn vector(iov_base: *mut c_void, iov_len: usize) -> iovec {

@@ -37,33 +37,38 @@ unsafe extern "C-unwind" fn try_send(call: &mut Transfer) -> Attempt {
 /// `recv`, which `read` is too. `real` may make the call if it is the kernel's, so that the hook need
 /// not keep its arguments.
 #[inline(always)]
-unsafe fn receive_plain(
+unsafe fn receive_plain<R: From<isize>>(
     mut call: Transfer,
-    real: impl FnOnce(&Transfer) -> Option<isize>,
-) -> Option<isize> {
+    real: impl FnOnce(&Transfer) -> R,
+) -> R {
     #[inline(never)]
     unsafe fn slowly(call: &Transfer) -> Option<isize> {
         // SAFETY: see the hooks.
         cancellable(|| unsafe { receive(call.fd, call.buffer, call.len, call.flags) })
     }
     // SAFETY: see the hooks.
-    unsafe { fast(try_receive, &mut call).or_else(|| slowly(&call)) }.or_else(|| real(&call))
+    unsafe {
+        fast(try_receive, &mut call, |call| {
+            slowly(call).map_or_else(|| real(call), R::from)
+        })
+    }
 }
 
 /// `send`, which `write` is too. `real` may make the call if it is the kernel's, so that the hook need
 /// not keep its arguments.
 #[inline(always)]
-unsafe fn send_plain(
-    mut call: Transfer,
-    real: impl FnOnce(&Transfer) -> Option<isize>,
-) -> Option<isize> {
+unsafe fn send_plain<R: From<isize>>(mut call: Transfer, real: impl FnOnce(&Transfer) -> R) -> R {
     #[inline(never)]
     unsafe fn slowly(call: &Transfer) -> Option<isize> {
         // SAFETY: see the hooks.
         cancellable(|| unsafe { transmit(call.fd, call.buffer, call.len, call.flags) })
     }
     // SAFETY: see the hooks. The fast path only reads the buffer.
-    unsafe { fast(try_send, &mut call).or_else(|| slowly(&call)) }.or_else(|| real(&call))
+    unsafe {
+        fast(try_send, &mut call, |call| {
+            slowly(call).map_or_else(|| real(call), R::from)
+        })
+    }
 }
 
 unsafe fn receive(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> Outcome<usize> {
@@ -246,13 +251,13 @@ preludes! {
 
 hooks! {
     fn read(fd: c_int, buffer: *mut c_void, len: size_t) -> ssize_t where is_claimed(fd) && len as isize > 0 => {
-        receive_plain(Transfer::new(fd, buffer, len, 0), |it| Some(read::real(it.fd, it.buffer, it.len)))
+        Some(receive_plain(Transfer::new(fd, buffer, len, 0), |it| read::real(it.fd, it.buffer, it.len)))
     }
     fn __read_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t) -> ssize_t where is_claimed(fd) && len <= size => {
         Some(read(fd, buffer, len))
     }
     fn recv(fd: c_int, buffer: *mut c_void, len: size_t, flags: c_int) -> ssize_t where is_claimed(fd) => {
-        receive_plain(Transfer::new(fd, buffer, len, flags), |it| Some(recv::real(it.fd, it.buffer, it.len, it.flags)))
+        Some(receive_plain(Transfer::new(fd, buffer, len, flags), |it| recv::real(it.fd, it.buffer, it.len, it.flags)))
     }
     fn __recv_chk(fd: c_int, buffer: *mut c_void, len: size_t, size: size_t, flags: c_int) -> ssize_t where is_claimed(fd) && len <= size => {
         Some(recv(fd, buffer, len, flags))
@@ -261,7 +266,7 @@ hooks! {
         match is_datagram(fd) {
             true => datagram::receive_from(Transfer::new(fd, buffer, len, flags), address, address_len),
             // A connected TCP socket gives no address.
-            false => receive_plain(Transfer::new(fd, buffer, len, flags), |_| None).and_then(|received| match received >= 0 && !address.is_null() {
+            false => receive_plain(Transfer::new(fd, buffer, len, flags), |_| None::<isize>).and_then(|received| match received >= 0 && !address.is_null() {
                 true => memory::write_value(&[], address.cast(), address_len).map_or_else(|error| fail(error.raw_os_error()), |()| Some(received)),
                 false => Some(received),
             }),
@@ -280,10 +285,10 @@ hooks! {
         vectored(scatter, fd, vectors, count, flags)
     }
     fn write(fd: c_int, buffer: *const c_void, len: size_t) -> ssize_t where is_claimed(fd) && len as isize >= 0 => {
-        send_plain(Transfer::new(fd, buffer, len, 0), |it| Some(write::real(it.fd, it.buffer, it.len)))
+        Some(send_plain(Transfer::new(fd, buffer, len, 0), |it| write::real(it.fd, it.buffer, it.len)))
     }
     fn send(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int) -> ssize_t where is_claimed(fd) => {
-        send_plain(Transfer::new(fd, buffer, len, flags), |it| Some(send::real(it.fd, it.buffer, it.len, it.flags)))
+        Some(send_plain(Transfer::new(fd, buffer, len, flags), |it| send::real(it.fd, it.buffer, it.len, it.flags)))
     }
     fn sendto(fd: c_int, buffer: *const c_void, len: size_t, flags: c_int, address: *const sockaddr, address_len: socklen_t) -> ssize_t where is_claimed(fd) => {
         let is_datagram = is_datagram(fd);

@@ -10,7 +10,7 @@ use warmwire_ring::Parcel;
 
 use super::{Lane, Port, Protocol, Reader, State};
 use crate::sys::biased::BiasedGuard;
-use crate::sys::thread;
+use crate::sys::{thread, usually};
 
 /// A lane's protocols. They are leaked, and reached only through the lane's lock.
 #[derive(Default)]
@@ -55,10 +55,10 @@ unsafe impl<P: Protocol> Sync for Attached<P> {}
 impl Lane {
     /// Adds the protocol that `make` builds from its index on this lane.
     pub fn attach<P: Protocol>(&'static self, make: impl FnOnce(u8) -> P) -> Attached<P> {
-        let protocols = &mut self
-            .state
-            .lock_unbiased(&thread::current().holder)
-            .protocols;
+        let mut state = self.state.lock_unbiased(&thread::current().holder);
+        // The lane may be unattended.
+        state.forgo_bias();
+        let protocols = &mut state.protocols;
         let protocol = NonNull::from(Box::leak(Box::new(make(protocols.0.len() as u8))));
         protocols.0.push(protocol);
         Attached {
@@ -110,7 +110,9 @@ impl<P: Protocol> Attached<P> {
     #[inline(always)]
     pub fn with_bias<R>(&self, action: impl FnOnce(&mut Guard<'static, P>) -> R) -> Option<R> {
         let (lane, protocol) = (self.lane, self.protocol);
-        let state = ManuallyDrop::new(lane.state.lock_if_biased(&thread::known()?.holder)?);
+        let state = ManuallyDrop::new(usually(
+            lane.state.lock_if_biased(&usually(thread::known())?.holder),
+        )?);
         Some(
             Guard {
                 lane,
@@ -197,9 +199,13 @@ impl<'a, P: Protocol> Guard<'a, P> {
 
     /// See [`State::poll_and_read`].
     #[inline(always)]
-    pub fn poll_and_read(&mut self, read: impl Reader<P>) -> Option<(usize, bool)> {
+    pub fn poll_and_read(
+        &mut self,
+        read: impl Reader<P>,
+        enough: Option<usize>,
+    ) -> Option<(usize, bool)> {
         let (own, state) = self.split_to_poll();
-        state.poll_and_read(own, read)
+        state.poll_and_read(own, read, enough)
     }
 
     /// See [`State::spin_and_read`].
@@ -258,10 +264,12 @@ impl<'a, P: Protocol> Guard<'a, P> {
         &mut self.state
     }
 
-    /// Unlocks, and has the next thread that locks the lane wake the service thread.
+    /// Unlocks a lane that was locked for service, and has the next thread that locks it wake the
+    /// service thread.
     pub(super) fn leave_unattended(mut self) {
         self.state.flush(&mut ());
         self.state.is_unattended = true;
+        self.state.forgo_bias();
         let mut this = ManuallyDrop::new(self);
         // SAFETY: the guard is not used again.
         unlock_and_wake(unsafe { ManuallyDrop::take(&mut this.state) });
@@ -323,7 +331,8 @@ impl<P: Protocol> Guard<'_, P> {
         state.flush(own);
         // SAFETY: the guard is not used again.
         let mut state = unsafe { ManuallyDrop::take(&mut self.state) };
-        if state.is_by_bias() && !state.is_unattended && state.port.waiting.wakeups.is_unused() {
+        debug_assert!(!(state.is_by_bias() && state.is_unattended));
+        if state.is_by_bias() && state.port.waiting.wakeups.is_unused() {
             return state.unlock();
         }
         let was_unattended = std::mem::take(&mut state.is_unattended);

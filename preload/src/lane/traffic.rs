@@ -15,7 +15,7 @@ use super::stamping::{self, Stamping};
 use super::{Port, Protocol, Reader};
 use crate::readiness::{KernelFds, Target, Waiting, Watched, Watches};
 use crate::sys::sync::Arc;
-use crate::sys::{self, Instant, kernel};
+use crate::sys::{self, Instant, kernel, usually};
 
 /// The most frames that one call takes in, so that a flood cannot keep it from returning.
 const BUDGET: usize = 256;
@@ -83,21 +83,29 @@ impl State {
 
     /// Polls, and lets `read` have the first frame instead of the protocols. Gives what that made of
     /// it, and whether more frames followed.
+    ///
+    /// A reader that has got `enough` leaves those to the next call, but never twice in a row.
     #[inline(always)]
     pub fn poll_and_read<P: Protocol>(
         &mut self,
         own: &mut P,
         read: impl Reader<P>,
+        enough: Option<usize>,
     ) -> Option<(usize, bool)> {
         self.port.now = sys::now();
         let Some(head) = self.next_head() else {
             self.end_poll(own, false);
             return None;
         };
-        let Some(count) = self.offer(own, head, read) else {
+        let Some(count) = usually(self.offer(own, head, read)) else {
             self.poll_again(own);
             return None;
         };
+        // A timer must not fire while the ring may hold the ACK that it waits for.
+        if Some(count) == enough && !self.has_backlog && !self.has_timers_due(own) {
+            self.has_backlog = true;
+            return Some((count, false));
+        }
         Some((count, self.poll_ring(own)))
     }
 
@@ -127,24 +135,34 @@ impl State {
     fn offer<P: Protocol>(
         &mut self,
         own: &mut P,
-        mut head: Head,
+        Head { start, missing }: Head,
         read: impl Reader<P>,
     ) -> Option<usize> {
-        let (frame, mut checksum_verified) = (head.start.frame, head.start.checksum_verified);
+        let (frame, mut checksum_verified) = (start.frame, start.checksum_verified);
         // The start of a long frame is too short for its own headers, and so is declined.
         if likely(!self.port.is_observed)
             && let Some(count) = read(own, self.port.now, (frame, &mut checksum_verified))
         {
             return Some(count);
         }
-        head.start.checksum_verified = checksum_verified;
-        self.sort_and_announce(own, head);
+        self.sort_and_announce(own, frame, checksum_verified, missing);
         None
     }
 
+    /// It takes a [`Head`] in parts, so that the caller need not copy one.
     #[inline(never)]
-    fn sort_and_announce<P: Protocol>(&mut self, own: &mut P, head: Head) {
-        self.sort(own, head);
+    fn sort_and_announce<P: Protocol>(
+        &mut self,
+        own: &mut P,
+        frame: &[u8],
+        checksum_verified: bool,
+        missing: usize,
+    ) {
+        let start = Received {
+            frame,
+            checksum_verified,
+        };
+        self.sort(own, Head { start, missing });
         self.announce(own);
     }
 
@@ -178,6 +196,13 @@ impl State {
         (self.has_backlog, self.polled_at) = (has_backlog, self.port.now);
         run_due_timers(own, &mut self.port);
         (self.protocols).each_other(own, |it| run_due_timers(it, &mut self.port));
+    }
+
+    #[inline(always)]
+    fn has_timers_due<P: Protocol>(&mut self, own: &mut P) -> bool {
+        let (now, mut is_due) = (self.port.now, false);
+        (self.protocols).each_other(own, |it| is_due |= it.has_timers_due(now));
+        is_due || own.has_timers_due(now)
     }
 
     pub fn drain<P: Protocol>(&mut self, own: &mut P) {

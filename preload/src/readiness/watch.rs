@@ -99,6 +99,12 @@ impl Watches {
         self.0.is_empty()
     }
 
+    /// Like [`is_empty`](Self::is_empty) in one comparison, but false of a list that has been long.
+    #[inline(always)]
+    pub fn is_unused(&self) -> bool {
+        !self.0.spilled() && self.0.is_empty()
+    }
+
     /// The watches whose sets are still open.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = &Watch> {

@@ -10,6 +10,8 @@ use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::atomic::Ordering::*;
 
+use branches::likely;
+
 use super::sync::{
     AtomicPtr, AtomicU32, AtomicUsize, Mutex, MutexGuard, back_off, heavy_fence, light_fence,
 };
@@ -81,10 +83,10 @@ impl<T> Biased<T> {
 
     #[inline(always)]
     fn lock_by_bias(&self, me: &'static Holder) -> bool {
-        if ptr::eq(self.owner.load(Relaxed), me) && me.holding.load(Relaxed) == 0 {
+        if likely(ptr::eq(self.owner.load(Relaxed), me)) && likely(me.holding.load(Relaxed) == 0) {
             me.holding.store(self.address(), Release);
             light_fence();
-            if ptr::eq(self.owner.load(Acquire), me) {
+            if likely(ptr::eq(self.owner.load(Acquire), me)) {
                 return true;
             }
             me.holding.store(0, Release);
@@ -201,6 +203,14 @@ impl<T> BiasedGuard<'_, T> {
     #[inline(always)]
     pub fn is_by_bias(&self) -> bool {
         self.mutex.is_none()
+    }
+
+    /// Has the next to lock it take the mutex, whoever that is. The caller must hold the mutex.
+    pub fn forgo_bias(&mut self) {
+        let streak = self.mutex.as_mut().expect("it is not held by its bias");
+        if streak.holder == ptr::from_ref(self.me).addr() {
+            streak.length = 0;
+        }
     }
 
     /// Drops it without a call.

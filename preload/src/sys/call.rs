@@ -26,30 +26,35 @@ pub fn cancellable(body: impl FnMut() -> Outcome<usize>) -> Option<isize> {
     serve::<true>(body)
 }
 
-/// Runs the fast path of a call that is a cancellation point. Gives
-/// libc's return value with `errno` set, or `None` if the call has yet to be served. It never runs
-/// in a `vfork` child.
+/// Runs the fast path of a call that is a cancellation point, which never runs in a `vfork` child.
+/// Gives libc's return value with `errno` set, or else what `slowly` makes of the call.
 ///
 /// # Safety
 /// The arguments must be what `path` expects, and it must not unwind.
 #[inline(always)]
-pub unsafe fn fast<A>(path: arch::Callee<A, Attempt>, arguments: &mut A) -> Option<isize> {
-    let thread = thread::known().filter(|thread| likely(!thread.presence.is_inside()))?;
+pub unsafe fn fast<A, R: From<isize>>(
+    path: arch::Callee<A, Attempt>,
+    arguments: &mut A,
+    slowly: impl FnOnce(&A) -> R,
+) -> R {
+    let Some(thread) = thread::known().filter(|it| likely(!it.presence.is_inside())) else {
+        return slowly(arguments);
+    };
     cancel::test();
-    let (errno, top) = (thread.errno(), thread.known_stack.load(Relaxed));
-    if unlikely(top == 0) {
-        return None;
-    }
-    let saved = errno.get();
+    let saved = thread.errno().get();
     thread.enter();
-    // SAFETY: as in `run`; the rest is the caller's promise.
-    let attempt = unsafe { arch::call_on_stack(arguments, path, top) };
-    errno.set(saved);
+    let top = thread.known_stack.load(Relaxed);
+    let attempt = match unlikely(top == 0) {
+        true => Attempt::DECLINED,
+        // SAFETY: as in `run`; the rest is the caller's promise.
+        false => unsafe { arch::call_on_stack(arguments, path, top) },
+    };
+    thread.errno().set(saved);
     thread.presence.leave();
     if attempt.0 >= 0 && !thread.deferred.is_pending() {
-        return Some(attempt.0);
+        return attempt.0.into();
     }
-    finish_fast(thread, attempt)
+    finish_fast(thread, attempt).map_or_else(|| slowly(arguments), R::from)
 }
 
 #[cold]

@@ -30,6 +30,15 @@ pub mod waker;
 use rustix::time::{ClockId, clock_gettime};
 pub use warmwire_stack::Instant;
 
+/// Tells the compiler to keep its registers for the way on which there is a value.
+#[inline(always)]
+pub fn usually<T>(value: Option<T>) -> Option<T> {
+    match branches::unlikely(value.is_none()) {
+        true => None,
+        false => value,
+    }
+}
+
 /// The monotonic clock.
 #[inline]
 pub fn now() -> Instant {

@@ -39,6 +39,7 @@ use crate::lane::{Host, Lane};
 use crate::readiness::{Change, SourceSet, Sources, Watches};
 use crate::sys::outcome::{Attempt, Outcome};
 use crate::sys::sync::{Arc, Mutex};
+use crate::sys::usually;
 use crate::transport::{Arrival, Event, Socket, Transport, Usage};
 
 pub struct Tcp {
@@ -163,7 +164,7 @@ impl Tcp {
         to: Shortcut,
         action: impl FnOnce(&mut Locked) -> Attempt,
     ) -> Option<Attempt> {
-        self.lane(to.lane())?.with_bias(
+        usually(self.lane(to.lane()))?.with_bias(
             #[inline(always)]
             |locked| match likely(ENTRIES.leads_to(fd, to)) {
                 true => action(locked),

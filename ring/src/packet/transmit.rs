@@ -3,6 +3,7 @@
 //! A `PACKET_TX_RING` would cost another RCU grace period at start-up, and 64 KiB for each slot.
 
 use std::mem;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use branches::unlikely;
@@ -261,7 +262,7 @@ pub fn send_to(socket: &Socket, message: &[u8], to: Option<&libc::sockaddr_ll>) 
     let (to, to_len) = to.map_or((0, 0), |to| {
         (std::ptr::from_ref(to) as usize, size_of_val(to))
     });
-    let socket = syscall::number(socket.descriptor());
+    let socket = socket.descriptor().as_raw_fd() as usize;
     let arguments = [
         socket,
         message.as_ptr() as usize,

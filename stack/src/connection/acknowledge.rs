@@ -106,11 +106,17 @@ impl Connection {
             tx.runt_end = None;
             tx.pages.clear(&mut shared.pool);
         } else {
-            tx.buffered -= len;
-            self.totals.bytes_acknowledged += u64::from(len);
-            tx.pages.advance(&mut shared.pool, len as usize);
-            tx.runt_end = tx.runt_end.filter(|&end| end > ack);
+            self.release_part(shared, len);
         }
+    }
+
+    #[inline(never)]
+    fn release_part(&mut self, shared: &mut Shared, len: u32) {
+        let tx = &mut self.tx;
+        tx.buffered -= len;
+        self.totals.bytes_acknowledged += u64::from(len);
+        tx.pages.advance(&mut shared.pool, len as usize);
+        tx.runt_end = tx.runt_end.filter(|&end| end > tx.unacknowledged);
     }
 
     /// SND.UNA has advanced. By Karn's rule, only a sample ends the back-off.

@@ -75,6 +75,7 @@ impl Connection {
         if !std::mem::replace(&mut self.ack.held, true) {
             shared.held.push(self.index);
             shared.held_until = shared.held_until.min(now.plus_micros(HOLD));
+            shared.note_deadline(shared.held_until);
         }
     }
 

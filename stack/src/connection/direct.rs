@@ -123,8 +123,6 @@ impl Connection {
         if unlikely(key != self.key) {
             return None;
         }
-        let len = self.read_predicted(shared, now, segment, buffer)?;
-        shared.counters.frames_in += 1;
-        Some(len)
+        self.read_predicted(shared, now, segment, buffer)
     }
 }

@@ -69,6 +69,7 @@ impl Connection {
         self.accept_payload(shared, now, stamp, len);
         self.acknowledge_reading(shared, now);
         self.after_reading(shared, now, len);
+        shared.counters.frames_in += 1;
         buffer[..payload.len()].copy_from_slice(payload);
         Some(payload.len())
     }

@@ -59,6 +59,7 @@ impl Connection {
         if unlikely(deadline < self.deadlines.scheduled) {
             self.deadlines.scheduled = deadline;
             shared.timers.set(self.index, deadline);
+            shared.note_deadline(deadline);
         }
     }
 

@@ -131,16 +131,20 @@ impl Stack {
     /// When to call [`handle_timers`](Self::handle_timers). It may turn out to be early.
     #[inline]
     pub fn next_deadline(&self) -> Option<Instant> {
+        Some(self.earliest()).filter(|&at| at != Instant::NEVER)
+    }
+
+    #[inline]
+    fn earliest(&self) -> Instant {
         let earliest = self.shared.timers.earliest().min(self.shared.held_until);
-        Some(earliest.min(self.time_wait.earliest())).filter(|&at| at != Instant::NEVER)
+        earliest.min(self.time_wait.earliest())
     }
 
     /// Whether [`next_deadline`](Self::next_deadline) has come.
     #[inline(always)]
     pub fn has_timers_due(&self, now: Instant) -> bool {
-        unlikely(self.shared.timers.earliest() <= now)
-            || unlikely(self.shared.held_until <= now)
-            || unlikely(self.time_wait.earliest() <= now)
+        debug_assert!(self.shared.quiet_until <= self.earliest());
+        unlikely(self.shared.quiet_until <= now) && self.earliest() <= now
     }
 
     /// Runs the timers that are due.
@@ -167,6 +171,7 @@ impl Stack {
             }
         }
         self.due = due;
+        self.shared.quiet_until = self.earliest();
     }
 
     /// The program is about to wait, so no data will come to carry the ACKs that were held for it.
@@ -178,6 +183,7 @@ impl Stack {
             }
         }
         self.shared.held_until = Instant::NEVER;
+        self.shared.quiet_until = self.earliest();
     }
 
     /// Asks for the path of every flow, half-open and TIME_WAIT ones included.

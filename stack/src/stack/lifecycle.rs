@@ -120,6 +120,7 @@ impl Stack {
         let orphan = connection.is_orphan();
         if let Some(hash) = self.unhash(index) {
             self.time_wait.insert(now, hash, time_wait);
+            self.shared.note_deadline(self.time_wait.earliest());
         }
         if self.time_wait.len() > self.shared.limits.time_wait {
             self.shared.counters.time_wait_overflows += 1;

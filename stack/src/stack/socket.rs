@@ -24,9 +24,13 @@ impl Stack {
         &mut self,
         id: ConnectionId,
     ) -> Result<(&mut Connection, &mut Shared), IoError> {
+        #[cold]
+        fn not_held<T>() -> Result<T, IoError> {
+            Err(IoError::NotConnected)
+        }
         match self.connections.get_mut(id.index()) {
             Some(found) if found.owner == Owner::Program => Ok((found, &mut self.shared)),
-            _ => Err(IoError::NotConnected),
+            _ => not_held(),
         }
     }
 

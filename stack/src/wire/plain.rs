@@ -40,12 +40,15 @@ impl<'a> Plain<'a> {
             // Neither a fragment nor marked as congested; the TTL may be anything.
             let kind = u32::from_le_bytes(field::<20, 4, 54>(start)) & 0xff00_ff3f;
             if unlikely(kind != u32::from(TCP) << 24)
-                || unlikely(start[15] & 3 == 3)
                 || unlikely(!Sum::of_words(&ip).is_valid())
+                || unlikely(start[15] & 3 == 3)
             {
                 return None;
             }
             let len = usize::from(u16::from_be_bytes(field::<2, 2, 20>(&ip)));
+            if unlikely(len < 40) {
+                return None;
+            }
             tcp = frame.get(ETHERNET + 20..(ETHERNET + len).checked_sub(missing)?)?;
             remote = Address::v4(field::<12, 4, 20>(&ip));
             local = Address::v4(field::<16, 4, 20>(&ip));

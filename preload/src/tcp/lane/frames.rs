@@ -10,7 +10,7 @@ use warmwire_stack::{Event, Flow, ListenerId, MacAddress, Transmit, Verdict};
 use super::state::{State, events_of};
 use crate::lane::{Port, Protocol, Ticket};
 use crate::readiness::{READABLE, Waiting, Watches};
-use crate::sys::{Instant, heap};
+use crate::sys::{Instant, heap, usually};
 
 impl State {
     /// Answers a SYN, unless it is the kernel's to answer.
@@ -88,10 +88,8 @@ impl State {
             return None;
         }
         let id = self.connections[key].fast_send_id;
-        (self
-            .stack
-            .send_frame(port.now, id, bytes, port.ring.reserve()?))
-        .map(outgoing)
+        let room = usually(port.ring.reserve())?;
+        usually(self.stack.send_frame(port.now, id, bytes, room)).map(outgoing)
     }
 
     /// Tells a connection's watches of bytes that went straight to a reader, as the kernel would.

@@ -171,8 +171,9 @@ pub fn try_receive_one(locked: &mut Locked, key: u32, buffer: &mut [u8], flags: 
     if unlikely(!is_plain_receive(connection, flags)) {
         return Attempt::DECLINED;
     }
-    let (id, is_watched) = (connection.id, !connection.attributes.watches.is_empty());
-    let Some((count, has_more)) = locked.poll_and_read(reader(id, buffer)) else {
+    let (id, is_watched) = (connection.id, !connection.attributes.watches.is_unused());
+    let enough = Some(buffer.len());
+    let Some((count, has_more)) = locked.poll_and_read(reader(id, buffer), enough) else {
         return try_dequeue(locked.parts(), key, &mut [IoSliceMut::new(buffer)], flags);
     };
     if is_watched {

@@ -45,7 +45,7 @@ pub fn try_receive(
         return Attempt::DECLINED;
     }
     if let [buffer] = buffers {
-        if let Some((len, _)) = locked.poll_and_read(reader(key, buffer, &mut report)) {
+        if let Some((len, _)) = locked.poll_and_read(reader(key, buffer, &mut report), None) {
             return Attempt::moved(len);
         }
     } else {

@@ -96,6 +96,20 @@ fn a_bias_that_returns_after_an_unbiased_call_still_excludes() {
 }
 
 #[test]
+fn only_the_thread_that_forgoes_the_bias_has_to_earn_it_again() {
+    let results = explore(1, || {
+        let (owner, visitor) = (register(), register());
+        let counter = counter(owner, STREAK);
+        let is_by_bias = || counter.lock(&owner.holder).is_by_bias();
+        [visitor, owner].map(|thread| {
+            counter.lock_unbiased(&thread.holder).forgo_bias();
+            [is_by_bias(), is_by_bias()]
+        })
+    });
+    assert_eq!(results, [[[false, true], [false, false]]]);
+}
+
+#[test]
 fn a_thread_that_holds_two_locks_excludes_others_from_both() {
     for contended in [0, 1] {
         let results = explore(4, move || {
