@@ -1,4 +1,6 @@
 //! `socket`, `connect`, `listen` and `accept`.
+//!
+//! The first two are never inlined, so that the linker can place them by name.
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
@@ -23,6 +25,7 @@ pub fn is_internet(domain: c_int) -> bool {
     matches!(domain, libc::AF_INET | libc::AF_INET6)
 }
 
+#[inline(never)]
 pub fn socket(domain: c_int, kind: c_int, protocol: c_int) -> Outcome<usize> {
     let process = Process::get().and(own_process()).ok_or(Stop::Kernel)?;
     let serves = |it: &&dyn Transport| it.serves(domain, kind & !FLAGS, protocol);
@@ -94,6 +97,7 @@ pub fn listen(fd: RawFd, backlog: c_int) -> Outcome<()> {
 
 /// `peer` is `None` if it is not a whole internet address. `has_begun` is set once the handshake
 /// is under way.
+#[inline(never)]
 pub fn connect(fd: RawFd, peer: Option<SocketAddr>, has_begun: &mut bool) -> Outcome<()> {
     (peer.into_iter()).for_each(|peer| same_host::before_connect(fd, peer));
     with_socket(fd, |held| {

@@ -90,7 +90,7 @@ pub fn functions(profile: &str) -> BTreeMap<String, f64> {
 }
 
 /// A symbol with `*` for its hash, which differs between builds, and without callgrind's mark of a recursion.
-fn pattern(symbol: &str) -> String {
+pub fn pattern(symbol: &str) -> String {
     let symbol = symbol.split('\'').next().unwrap_or(symbol);
     match symbol.rsplit_once("17h") {
         Some((path, _)) => format!("{path}17h*"),

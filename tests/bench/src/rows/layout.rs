@@ -1,11 +1,11 @@
 //! Finds the functions that the usual calls run, which the linker then puts side by side.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use warmwire_harness::{Backend, Host, Process, run};
+use warmwire_harness::{Backend, Host, Process, library, run};
 
 use super::servers::site;
 use crate::callgrind;
@@ -24,11 +24,15 @@ const HOOKS: &str = "socket connect accept accept4 close shutdown setsockopt get
                      recv read recvfrom send write writev sendto sendfile64 \
                      epoll_ctl epoll_wait poll select";
 
+/// A generic function's instances have one name, and the cold ones would spread the hot functions out.
+const MOST_NAMESAKES: usize = 8;
+
 struct Workload {
     name: &'static str,
     backend: Backend,
     profile: &'static str,
     is_on_one_host: bool,
+    hooks: &'static str,
     /// How often one program must call a function for it to count.
     least_calls: f64,
     /// Command lines, which run in a directory with nginx's site.
@@ -46,6 +50,7 @@ fn workloads() -> Vec<Workload> {
         backend: Backend::Packet,
         profile: "default",
         is_on_one_host: false,
+        hooks: HOOKS,
         least_calls: 50.0,
         server,
         clients,
@@ -75,8 +80,15 @@ fn workloads() -> Vec<Workload> {
         ..workload
     };
     vec![
+        Workload {
+            hooks: "socket connect",
+            // An endless spin would add the rehearsal's functions, and more connects those that restock.
+            profile: "default",
+            clients: vec![probe(&format!("connects {SERVER} 2"))],
+            ..connects("A client's connects", Backend::Packet)
+        },
         blocking("Blocking calls"),
-        connects("Connects", Backend::Packet),
+        connects("Accepts and closes", Backend::Packet),
         connects("Connects on verbs", Backend::Verbs),
         nginx("nginx"),
         usual(
@@ -105,14 +117,19 @@ fn workloads() -> Vec<Workload> {
 
 pub fn hot_functions(plan: &Plan) -> Vec<Figure> {
     let (mut list, mut found) = (String::from(HEADING), BTreeSet::new());
+    let (namesakes, mut last) = (namesakes(), String::new());
     for workload in workloads() {
         list += &format!("\n# {}\n", workload.name);
         for name in trace(plan, &workload) {
             if found.insert(name.clone()) {
-                list += &(name + "\n");
+                *match namesakes.get(&name) > Some(&MOST_NAMESAKES) {
+                    true => &mut last,
+                    false => &mut list,
+                } += &(name + "\n");
             }
         }
     }
+    list += &format!("\n# Names that many functions share\n{last}");
     if plan.record {
         fs::write(LIST, list).expect(LIST);
     }
@@ -127,6 +144,17 @@ pub fn hot_functions(plan: &Plan) -> Vec<Figure> {
         )
         .target(AtLeast(90.0)),
     ]
+}
+
+/// How many of the library's functions each line of the list could stand for.
+fn namesakes() -> BTreeMap<String, usize> {
+    let mut nm = Command::new("nm");
+    let symbols = run(nm.arg("-j").arg(library("libwarmwire.so"))).success();
+    let mut counts = BTreeMap::new();
+    for symbol in symbols.stdout.lines() {
+        *counts.entry(callgrind::pattern(symbol)).or_default() += 1;
+    }
+    counts
 }
 
 /// The library's functions that ran at either end.
@@ -177,7 +205,7 @@ fn traced(
     [site, profiles]: [&Path; 2],
 ) -> Command {
     let mut valgrind = plan.command(host, workload.backend, core, "valgrind");
-    callgrind::coverage(&mut valgrind, HOOKS.split_whitespace(), profiles)
+    callgrind::coverage(&mut valgrind, workload.hooks.split_whitespace(), profiles)
         .env("WARMWIRE_PROFILE", workload.profile)
         .current_dir(site)
         .args(line.starts_with("probe").then(this_program))
