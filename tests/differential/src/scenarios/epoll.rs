@@ -7,6 +7,7 @@ use crate::probe::waiting::lasting;
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(level_triggered),
     scenario!(edge_triggered),
+    scenario!(reading_exactly_one_record_hides_nothing_behind_it).once(),
     scenario!(an_edge_when_room_returns).per_family(),
     scenario!(one_shot),
     scenario!(hang_ups_need_no_asking),
@@ -87,6 +88,32 @@ fn edge_triggered(net: Net) {
         ours.read(9),
         set.ready()
     );
+}
+
+/// Such a read leaves the ring's later frames to the next call.
+fn reading_exactly_one_record_hides_nothing_behind_it(net: Net) {
+    let [(ours, peer), (other, its_peer)] = [net.connection(), net.connection()];
+    let set = Epoll::watching(&other, EPOLLIN | EPOLLET);
+    peer.set(SOL_TCP, TCP_NODELAY, 1).must();
+    its_peer.set(SOL_TCP, TCP_NODELAY, 1).must();
+    for round in 0..600_u32 {
+        let records = [round.to_be_bytes(), round.to_le_bytes()];
+        for record in &records {
+            peer.write(record).must();
+        }
+        its_peer.write(b"behind").must();
+        assert_eq!(ours.read(4).bytes, records[0]);
+        match round % 3 {
+            0 => assert_eq!(set.wait().unwrap().len(), 1),
+            1 => ours.wait_for_unread(4),
+            _ => {}
+        }
+        assert_eq!(ours.read(4).bytes, records[1]);
+        assert_eq!(other.read(9).bytes, b"behind");
+    }
+    peer.write(b"last").must();
+    peer.close().must();
+    see!(ours.read(4), ours.read(4), set.ready());
 }
 
 fn an_edge_when_room_returns(net: Net) {
