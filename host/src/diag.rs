@@ -43,6 +43,18 @@ pub struct Established {
     pub max_pacing_rate: u64,
 }
 
+/// A TCP listener of any process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ListeningSocket {
+    /// What it is bound to.
+    pub address: ListenAddress,
+    /// The interface that it is bound to.
+    pub device: Option<u32>,
+    /// As `fstat` gives it.
+    pub inode: u64,
+}
+
 /// A UDP socket of any process.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -149,6 +161,12 @@ impl Diag {
 
     /// The listeners on `port`, of every process, each with the interface that it is bound to.
     pub fn listeners(&mut self, port: u16) -> io::Result<Vec<(ListenAddress, Option<u32>)>> {
+        let sockets = self.listening_sockets(port)?.into_iter();
+        Ok(sockets.map(|it| (it.address, it.device)).collect())
+    }
+
+    /// The same, with their inodes.
+    pub fn listening_sockets(&mut self, port: u16) -> io::Result<Vec<ListeningSocket>> {
         let mut listeners = Vec::new();
         for family in [libc::AF_INET, libc::AF_INET6] {
             let mut question = question(family);
@@ -170,8 +188,7 @@ impl Diag {
             question[8..10].copy_from_slice(&port.unwrap_or(0).to_be_bytes());
             let request = Request::dump(SOCK_DIAG_BY_FAMILY, &question);
             sockets.extend(self.0.ask(request, |answer| {
-                let (address, _) = listener(&answer)?;
-                let inode = Value(answer.split::<72>()?.0).u32_at(68)?.into();
+                let ListeningSocket { address, inode, .. } = listener(&answer)?;
                 Some(DatagramSocket { address, inode })
             })?);
         }
@@ -202,7 +219,7 @@ fn established(answer: &Message) -> Option<Established> {
 }
 
 /// Reads an `inet_diag_msg`.
-fn listener(answer: &Message) -> Option<(ListenAddress, Option<u32>)> {
+fn listener(answer: &Message) -> Option<ListeningSocket> {
     const INET_DIAG_SKV6ONLY: u16 = 11;
     let (header, attributes) = answer.split::<72>()?;
     let fields = Value(header);
@@ -217,7 +234,11 @@ fn listener(answer: &Message) -> Option<(ListenAddress, Option<u32>)> {
         ipv4: ip.is_ipv4() || (ip.is_unspecified() && is_dual),
         ipv6: ip.is_ipv6(),
     };
-    Some((address, fields.u32_at(40).filter(|&index| index != 0)))
+    Some(ListeningSocket {
+        address,
+        device: fields.u32_at(40).filter(|&index| index != 0),
+        inode: fields.u32_at(68)?.into(),
+    })
 }
 
 fn question_about(flow: &Flow, interface: u32) -> [u8; 56] {

@@ -62,6 +62,7 @@ pub fn check_listener(fd: RawFd) -> Result<()> {
         Reason::FirewallHandshake,
         Reason::Balanced,
         Reason::UnknownHolder,
+        Reason::UnknownSibling,
     ];
     let is_lasting = |&reason: &Reason| !passing.contains(&reason) && !is_permitted(reason);
     let Some(reason) = reason.filter(is_lasting) else {

@@ -20,9 +20,11 @@ const HEIR: u64 = 4;
 /// A holder has changed its options, flags or epoll watches.
 const CHANGE: u64 = 1 << 32;
 
+const PER_PAGE: usize = 512;
+
 /// One process's hold. Dropping it says that the connection has gone where we cannot follow.
 pub struct Holders {
-    words: Arc<SharedWords>,
+    words: Arc<SharedWords<PER_PAGE>>,
     index: usize,
     maker: Pid,
     is_maker: bool,
@@ -33,15 +35,11 @@ pub struct Holders {
 
 /// The records that a process has yet to use.
 #[derive(Default)]
-pub struct Records(Option<(Arc<SharedWords>, usize)>);
+pub struct Records(Option<(Arc<SharedWords<PER_PAGE>>, usize)>);
 
 impl Records {
     pub fn make(&mut self) -> Option<Holders> {
-        if self
-            .0
-            .as_ref()
-            .is_none_or(|(_, used)| *used == SharedWords::LEN)
-        {
+        if self.0.as_ref().is_none_or(|(_, used)| *used == PER_PAGE) {
             self.0 = Some((Arc::new(SharedWords::new().ok()?), 0));
         }
         let (words, used) = self.0.as_mut()?;

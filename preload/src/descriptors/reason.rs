@@ -89,6 +89,7 @@ reasons! {
     Unanswered => "its SYN got no answer, which may be arriving on another interface",
     ListenerLeft => "its listener was closed or shared, and too many connections remained",
     KeeperDied => "the keeper died",
+    UnknownSibling => "a listener that is not offloaded with it shares its address (SO_REUSEPORT), so the kernel accepts",
 }
 
 impl Reason {

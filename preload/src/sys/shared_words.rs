@@ -1,4 +1,4 @@
-//! A page of counters that a process shares with the children that it forks afterwards, or with
+//! Counters that a process shares with the children that it forks afterwards, or with
 //! whoever has its file.
 
 use std::ops::Deref;
@@ -10,21 +10,19 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-type Page = [AtomicU64; SharedWords::LEN];
-
-pub struct SharedWords(NonNull<Page>);
+pub struct SharedWords<const LEN: usize>(NonNull<[AtomicU64; LEN]>);
 
 // SAFETY: it owns its mapping, which holds only atomics.
-unsafe impl Send for SharedWords {}
+unsafe impl<const LEN: usize> Send for SharedWords<LEN> {}
 // SAFETY: as above.
-unsafe impl Sync for SharedWords {}
+unsafe impl<const LEN: usize> Sync for SharedWords<LEN> {}
 
-impl SharedWords {
-    pub const LEN: usize = 512;
+impl<const LEN: usize> SharedWords<LEN> {
+    const BYTES: usize = size_of::<[AtomicU64; LEN]>();
 
     /// All are zero.
     pub fn new() -> Result<Self> {
-        let (len, access) = (size_of::<Page>(), ProtFlags::READ | ProtFlags::WRITE);
+        let (len, access) = (Self::BYTES, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the kernel chooses the address.
         let page = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::SHARED) }?;
         NonNull::new(page.cast()).map(Self).ok_or(Errno::NOMEM)
@@ -32,15 +30,15 @@ impl SharedWords {
 
     /// A file of zeroes, to [`map`](Self::map).
     pub fn file(name: &str) -> Result<OwnedFd> {
-        warmwire_host::platform::check_file_size(size_of::<Page>() as u64)?;
+        warmwire_host::platform::check_file_size(Self::BYTES as u64)?;
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&file, size_of::<Page>() as u64)?;
+        fs::ftruncate(&file, Self::BYTES as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
         Ok(file)
     }
 
     pub fn map(file: impl AsFd) -> Result<Self> {
-        let (len, access) = (size_of::<Page>(), ProtFlags::READ | ProtFlags::WRITE);
+        let (len, access) = (Self::BYTES, ProtFlags::READ | ProtFlags::WRITE);
         // Beyond the end of the file lies SIGBUS.
         if !fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
             || fs::fstat(&file)?.st_size != len as i64
@@ -53,18 +51,18 @@ impl SharedWords {
     }
 }
 
-impl Deref for SharedWords {
-    type Target = Page;
+impl<const LEN: usize> Deref for SharedWords<LEN> {
+    type Target = [AtomicU64; LEN];
 
-    fn deref(&self) -> &Page {
-        // SAFETY: the page is mapped until `self` is dropped, and any bytes are valid atomics.
+    fn deref(&self) -> &Self::Target {
+        // SAFETY: they are mapped until `self` is dropped, and any bytes are valid atomics.
         unsafe { self.0.as_ref() }
     }
 }
 
-impl Drop for SharedWords {
+impl<const LEN: usize> Drop for SharedWords<LEN> {
     fn drop(&mut self) {
         // SAFETY: nothing borrows from `self` any more.
-        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), size_of::<Page>()) };
+        let _ = unsafe { mm::munmap(self.0.as_ptr().cast(), Self::BYTES) };
     }
 }

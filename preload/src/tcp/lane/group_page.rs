@@ -1,4 +1,4 @@
-//! The page of memory that all holders of a listener share. It is here, below the listeners, because
+//! The memory that all holders of a listener share. It is here, below the listeners, because
 //! a lane consults it for each SYN.
 
 use std::sync::atomic::AtomicU64;
@@ -6,8 +6,11 @@ use std::sync::atomic::AtomicU64;
 use crate::sys::shared_words::SharedWords;
 
 const SLOTS: usize = 64;
+const INODES_AT: usize = 512;
 
-pub struct GroupPage(pub SharedWords);
+pub type GroupWords = SharedWords<1024>;
+
+pub struct GroupPage(pub GroupWords);
 
 impl GroupPage {
     /// Zero, or one more than the index of the reason for which no process may steer any more.
@@ -31,6 +34,11 @@ impl GroupPage {
         &self.0[3]
     }
 
+    /// Counts the entries that were ever written to [`inodes`](Self::inodes).
+    pub fn inodes_written(&self) -> &AtomicU64 {
+        &self.0[4]
+    }
+
     /// By slot: a count that rises while the member runs.
     pub fn heartbeats(&self) -> &[AtomicU64] {
         &self.0[SLOTS..][..SLOTS]
@@ -43,6 +51,11 @@ impl GroupPage {
 
     /// The copies of the listener that were given out, and that no preloaded process has claimed.
     pub fn deliveries(&self) -> &[AtomicU64] {
-        &self.0[3 * SLOTS..]
+        &self.0[3 * SLOTS..INODES_AT]
+    }
+
+    /// The holders' latest listeners. Each new one takes the oldest's place.
+    pub fn inodes(&self) -> &[AtomicU64] {
+        &self.0[INODES_AT..]
     }
 }

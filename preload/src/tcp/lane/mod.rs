@@ -27,7 +27,7 @@ pub use addresses::check_source;
 pub use chosen_ports::{Lease, Refusal};
 pub use connections::Connection;
 pub use firewall::forget_closed;
-pub use group_page::GroupPage;
+pub use group_page::{GroupPage, GroupWords};
 pub use hand_off::hand_off_unaccepted;
 pub use slices::Slices;
 pub use state::State;

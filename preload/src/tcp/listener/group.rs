@@ -14,13 +14,15 @@ use super::{Registry, overflow, queues, start};
 use crate::descriptors::Reason;
 use crate::lane::{Host, Topic};
 use crate::sys::sync::{Arc, Mutex};
-use crate::sys::{self, kernel};
+use crate::sys::{self, Instant, kernel};
 use crate::tcp::attributes::Attributes;
 use crate::tcp::lane::{Slices, TcpLane};
 use crate::tcp::{Tcp, source_port};
 
 /// How long a closing member waits for handshakes under way.
 const HANDSHAKES: Duration = Duration::from_millis(200);
+/// A newcomer listens before it joins. Nobody gives up slices for a listener that is younger than this.
+const JOINING: Duration = Duration::from_millis(500);
 
 pub struct Group {
     pub key: u32,
@@ -52,6 +54,15 @@ struct Membership {
     relays: Slices,
     /// Why it takes no clients.
     obstacle: Option<Reason>,
+    has_logged: bool,
+    /// The inode of a listener on our address that no member has claimed, and since when.
+    suspect: Option<(u64, Instant)>,
+}
+
+impl Membership {
+    fn is_suspect_old(&self) -> bool {
+        (self.suspect).is_some_and(|(_, since)| sys::now() > since + JOINING)
+    }
 }
 
 impl Group {
@@ -100,15 +111,41 @@ impl Group {
         (self.rivals(registry).iter()).for_each(|rival| rival.reconcile(tcp, registry));
     }
 
-    /// Whether any process listens on an address that overlaps ours without being the same, as
-    /// `SO_REUSEPORT` allows. Only the kernel then knows whose a client is.
-    fn has_overlap(&self, host: &Host, registry: &Registry) -> bool {
-        let is_overlap = |(address, device): &(ListenAddress, Option<u32>)| {
-            self.overlaps(address, *device) && (*address, *device) != (self.address, self.device)
-        };
-        (self.share.reuses_port() || !self.rivals(registry).is_empty())
-            && (host.diag.lock().listeners(self.address.port))
-                .is_ok_and(|listeners| listeners.iter().any(is_overlap))
+    /// Looks for a listener that `SO_REUSEPORT` lets share our clients, and that is not of this group.
+    /// Only the kernel then knows whose a client is.
+    fn find_outsider(
+        &self,
+        host: &Host,
+        registry: &Registry,
+        own: &mut Membership,
+    ) -> Option<Reason> {
+        let reuses_port = self.share.reuses_port();
+        if !reuses_port && self.rivals(registry).is_empty() {
+            return None;
+        }
+        let all = (host.diag.lock().listening_sockets(self.address.port)).ok()?;
+        let (same, others): (Vec<_>, Vec<_>) =
+            (all.iter()).partition(|it| (it.address, it.device) == (self.address, self.device));
+        if (others.iter()).any(|it| self.overlaps(&it.address, it.device)) {
+            return Some(Reason::Overlap);
+        }
+        let inodes = same.iter().map(|it| it.inode);
+        let unknown = (inodes.filter(|&it| reuses_port && !self.share.knows_inode(it))).min();
+        own.suspect.take_if(|(inode, _)| Some(*inode) != unknown);
+        own.suspect.get_or_insert((unknown?, sys::now()));
+        (own.slices.0 == 0 || own.is_suspect_old()).then_some(Reason::UnknownSibling)
+    }
+
+    /// Lets the siblings tell this process's listeners from an outsider's.
+    pub fn note_listeners(&self, registry: &Registry) {
+        if !self.share.reuses_port() {
+            return;
+        }
+        for (_, listener) in registry.members(self.key) {
+            if let Some((_, inode)) = kernel::identity(listener.attributes.file.fd_to_poll()) {
+                self.share.note_inode(inode);
+            }
+        }
     }
 
     /// Why new clients go to the kernel, if they do.
@@ -178,7 +215,8 @@ impl Group {
             listener.backlog = start::backlog(&listener.attributes);
             listens |= listener.backlog.is_some();
         }
-        let obstacle = self.find_obstacle(tcp, host, registry, own.obstacle);
+        self.note_listeners(registry);
+        let obstacle = self.find_obstacle(tcp, host, registry, &mut own);
         self.set_obstacle(&mut own, obstacle);
         let takes_clients = self.is_member.load(Relaxed) && listens && obstacle.is_none();
         own.slot = self.share.keep_slot(own.slot, takes_clients);
@@ -192,7 +230,7 @@ impl Group {
         });
         if let Err(error) = self.take_slices(tcp, registry, &mut own, due) {
             tracing::warn!("port {} stays on the kernel: {error}", self.address.port);
-            own.obstacle = Some(Reason::Steering);
+            (own.obstacle, own.has_logged) = (Some(Reason::Steering), true);
             // Connections that wait to be accepted may have lost their rule.
             if let Some((_, listener)) = registry.members(self.key).next() {
                 (tcp.lanes()).for_each(|lane| overflow::pass_all(self, lane, &listener.attributes));
@@ -271,8 +309,9 @@ impl Group {
         tcp: &Tcp,
         host: &Host,
         registry: &Registry,
-        known: Option<Reason>,
+        own: &mut Membership,
     ) -> Option<Reason> {
+        let known = own.obstacle;
         let firewall = super::firewall::obstacle(self, tcp, host);
         let is_balanced = sys::now().as_nanos() < self.share.page.balanced_until().load(Relaxed);
         let shared = self.share.obstacle();
@@ -282,13 +321,17 @@ impl Group {
             _ if shared.is_some() => known.filter(|_| known == shared).or(shared),
             _ if firewall.is_some() => firewall,
             _ if source_port::is_steered_elsewhere(tcp, &self.address) => Some(Reason::Overlap),
-            _ if self.has_overlap(host, registry) => Some(Reason::Overlap),
-            _ => is_balanced.then_some(Reason::Balanced),
+            _ => (self.find_outsider(host, registry, own))
+                .or(is_balanced.then_some(Reason::Balanced)),
         }
     }
 
     fn set_obstacle(&self, own: &mut Membership, obstacle: Option<Reason>) {
-        if let (None, Some(reason)) = (std::mem::replace(&mut own.obstacle, obstacle), obstacle) {
+        own.obstacle = obstacle;
+        let lasting = obstacle.filter(|&it| it != Reason::UnknownSibling || own.is_suspect_old());
+        if !std::mem::replace(&mut own.has_logged, lasting.is_some())
+            && let Some(reason) = lasting
+        {
             reason.log(format_args!("the listener on port {}", self.address.port));
         }
     }

@@ -30,13 +30,14 @@ pub enum Name {
 }
 
 impl Name {
+    /// The number in it is the shared file's version, so that libraries that differ never meet.
     fn to_address(&self) -> rustix::io::Result<SocketAddrUnix> {
         let name = match self {
             Name::Address(it, device) => {
                 let (port, address, ipv4, ipv6) = (it.port, it.address, it.ipv4, it.ipv6);
-                format!("warmwire/1/{port}/{address:?}/{ipv4}/{ipv6}/{device:?}")
+                format!("warmwire/2/{port}/{address:?}/{ipv4}/{ipv6}/{device:?}")
             }
-            Name::Socket(inode) => format!("warmwire/1/socket/{inode}"),
+            Name::Socket(inode) => format!("warmwire/2/socket/{inode}"),
         };
         SocketAddrUnix::new_abstract_name(name.as_bytes())
     }

@@ -16,10 +16,9 @@ use warmwire_ring::descriptor::Descriptor;
 use super::deliveries::{Deliveries, Ids};
 use super::rendezvous::{self, Meeting, Name};
 use crate::descriptors::Reason;
-use crate::sys::shared_words::SharedWords;
 use crate::sys::sync::{Arc, Mutex};
 use crate::sys::{self, Instant, channel, kernel};
-use crate::tcp::lane::{GroupPage, Slices};
+use crate::tcp::lane::{GroupPage, GroupWords, Slices};
 use crate::transport::{Arrival, Delivery};
 
 /// Where each kind of lock lies in the file.
@@ -63,7 +62,7 @@ impl Share {
         let changed = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         Share::from_parts(
             [
-                SharedWords::file("warmwire-listener")?,
+                GroupWords::file("warmwire-listener")?,
                 changed,
                 overflow_in,
                 overflow_out,
@@ -92,7 +91,7 @@ impl Share {
         rendezvous: Option<OwnedFd>,
     ) -> io::Result<Share> {
         Ok(Share {
-            page: Arc::new(GroupPage(SharedWords::map(&file)?)),
+            page: Arc::new(GroupPage(GroupWords::map(&file)?)),
             reuses_port: matches!(name, Name::Address(..)),
             refused: Mutex::default(),
             file: Descriptor::keep(file)?,
@@ -220,6 +219,19 @@ impl Share {
         let was_expected = Deliveries(self.page.deliveries()).claim(arrival, Ids::current());
         self.signal_change();
         was_expected
+    }
+
+    /// Notes that a holder has this listener. Holders repeat that, since old entries are written over.
+    pub(super) fn note_inode(&self, inode: u64) {
+        if !self.knows_inode(inode) {
+            let (inodes, turn) = (self.page.inodes(), self.page.inodes_written());
+            inodes[turn.fetch_add(1, SeqCst) as usize % inodes.len()].store(inode, SeqCst);
+        }
+    }
+
+    pub(super) fn knows_inode(&self, inode: u64) -> bool {
+        let written = self.page.inodes_written().load(SeqCst) as usize;
+        (self.page.inodes().iter().take(written)).any(|it| it.load(SeqCst) == inode)
     }
 
     /// A bit for each slot that another process has.

@@ -160,6 +160,11 @@ impl Prepared<'_> {
             group: Arc::clone(&self.group),
             lanes: SourceSet::default(),
         });
+        if self.group.share.reuses_port() {
+            self.group.note_listeners(&self.registry);
+            // A sibling may have seen it in the kernel already, and taken it for an outsider's.
+            self.group.share.signal_change();
+        }
         self.group.reconcile_rivals(self.tcp, &mut self.registry);
         key
     }

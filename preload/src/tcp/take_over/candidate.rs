@@ -61,6 +61,7 @@ pub fn is_passing(reason: Reason) -> bool {
             | Overlap
             | KernelAccepted
             | UnknownHolder
+            | UnknownSibling
             | Balanced
             | Overflow
             | Fork

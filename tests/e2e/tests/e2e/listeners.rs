@@ -16,6 +16,8 @@ use crate::{PEER, listener, peer, resume};
 on_each_backend!(
     reuseport_workers_share_the_connections,
     reuseport_programs_started_apart_share_the_connections,
+    a_reuseport_sibling_without_the_library_gets_its_clients,
+    reuseport_siblings_in_pid_namespaces_of_their_own_get_their_clients,
     a_worker_keeps_its_share_when_dup2_displaces_our_descriptors,
     a_listener_on_one_address_beats_a_reuseport_wildcard,
     a_busy_worker_strands_no_connection,
@@ -134,6 +136,44 @@ fn reuseport_programs_started_apart_share_the_connections(backend: Backend) {
         stage.server.processes().len() == left
     });
     (0..20).for_each(|_| assert_eq!(ask(&stage.connect(), "?"), "b"));
+}
+
+/// Proves that the kernel divides the clients between "a" and "b".
+fn assert_both_serve(stage: &Stage) {
+    wait_until("b has a client", || ask(&stage.connect(), "?") == "b");
+    let names: BTreeSet<_> = (0..64).map(|_| ask(&stage.connect(), "?")).collect();
+    assert!(names.iter().eq(["a", "b"]), "{names:?}");
+}
+
+fn a_reuseport_sibling_without_the_library_gets_its_clients(backend: Backend) {
+    for is_first in [true, false] {
+        let stage = Stage::server_on(backend);
+        let address = stage.address.to_string();
+        let start_plain = || start_reusing(&stage, Backend::Kernel, &address, "b");
+        let plain = is_first.then(start_plain);
+        let mut preloaded = start_reusing(&stage, backend, &address, "a");
+        let plain = plain.unwrap_or_else(start_plain);
+        assert_both_serve(&stage);
+        drop(plain);
+        assert_all_serve(&stage, &mut preloaded, &["a"]);
+    }
+}
+
+/// As the containers of one pod are.
+fn reuseport_siblings_in_pid_namespaces_of_their_own_get_their_clients(backend: Backend) {
+    let stage = Stage::server_on(beside(backend));
+    let start = |name| {
+        let contain = ["unshare", "--pid", "--kill-child", "--mount-proc"];
+        let mut server = stage.wrapped(&stage.server, &contain, PEER);
+        server.args([&format!("listen-reuseport {}", stage.address), "say ready"]);
+        let mut server = Process::spawn(server.arg(format!("serve {name}")));
+        server.wait_for_output("ready");
+        server
+    };
+    let mut first = start("a");
+    assert_all_serve(&stage, &mut first, &["a"]);
+    let _second = start("b");
+    assert_both_serve(&stage);
 }
 
 fn a_listener_on_one_address_beats_a_reuseport_wildcard(backend: Backend) {
